@@ -14,18 +14,20 @@ from jax_metal_ops.nn._mixer import Mixer
 class Block(nnx.Module):
     """`x += mixer(mixer_norm(x))`, then `x += mlp(mlp_norm(x))`.
 
-    Where the config's `norm_places` says "output", each norm follows its module instead.
+    Where the config's `norm_places` says "output", each norm follows its module instead. Where it
+    says "both", a second norm follows each module.
     `common` holds the `dtype`, `param_dtype` and `rngs` of every module.
     """
 
     def __init__(self, config: HybridConfig, layer: int, **common: Any) -> None:
-        self.norms_outputs = (
-            config.norm_places is not None and config.norm_places[layer] == "output"
-        )
+        place = config.norm_places[layer] if config.norm_places else "input"
+        self.norms_outputs = place == "output"
         self.mixer_norm = build_norm(config, **common)
         self.mixer = _build_mixer(config, layer, **common)
         self.mlp_norm = build_norm(config, **common)
         self.mlp = _build_mlp(config, layer, **common)
+        self.mixer_output_norm = build_norm(config, **common) if place == "both" else None
+        self.mlp_output_norm = build_norm(config, **common) if place == "both" else None
 
     def __call__(
         self, stream: jax.Array, update: jax.Array | None, mix: Callable[[Mixer, jax.Array], Any]
@@ -42,8 +44,13 @@ class Block(nnx.Module):
             normed = self.mixer_norm(stream)
         else:
             normed, stream = self.mixer_norm.add(update, stream)
-        normed, stream = self.mlp_norm.add(mix(self.mixer, normed), stream)
-        return stream, self.mlp(normed)
+        mixed = _normed(self.mixer_output_norm, mix(self.mixer, normed))
+        normed, stream = self.mlp_norm.add(mixed, stream)
+        return stream, _normed(self.mlp_output_norm, self.mlp(normed))
+
+
+def _normed(norm: nn.RMSNorm | None, x: jax.Array) -> jax.Array:
+    return x if norm is None else norm(x)
 
 
 def build_norm(config: HybridConfig, **common: Any) -> nn.RMSNorm:

@@ -11,7 +11,7 @@ from jax_metal_ops.nn.rope_scaling import RopeScaling, check_rope_scaling
 
 MIXERS = ("attention", "mla", "gdn", "kda", "conv")
 MLPS = ("swiglu", "moe")
-NORM_PLACES = ("input", "output")
+NORM_PLACES = ("input", "output", "both")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,8 @@ class HybridConfig:
     mlps: Sequence[str] | None = None
     mlp_size: int = 192
     mlp_bias: bool = False
-    # One entry a layer: "input", the default, for x += f(norm(x)), or "output" for x += norm(f(x)).
+    # One entry a layer: "input", the default, for x += f(norm(x)), "output" for x += norm(f(x)),
+    # or "both" for x += norm(f(norm(x))).
     norm_places: Sequence[str] | None = None
     norm_epsilon: float = 1e-6
     # Of every norm but those inside delta and "mla" layers.

@@ -68,16 +68,29 @@ class HybridLM(nnx.Module):
 
     def __call__(self, input_ids: jax.Array, segment_ids: jax.Array | None = None) -> jax.Array:
         """The logits [B,T,V] of each next token, in the activations' dtype. Padding's are zero."""
-        return self._head.attend(self.hidden_states(input_ids, segment_ids))
+        return self.output_table.attend(self.hidden_states(input_ids, segment_ids))
 
     def hidden_states(
-        self, input_ids: jax.Array, segment_ids: jax.Array | None = None
+        self,
+        input_ids: jax.Array,
+        segment_ids: jax.Array | None = None,
+        *,
+        group_ids: jax.Array | None = None,
     ) -> jax.Array:
-        """What the head reads: the last layer's output after the final norm, [B,T,hidden_size]."""
-        input_ids, segment_ids = self._inputs(Settings("HybridLM"), input_ids, segment_ids)
+        """What the head reads: the last layer's output after the final norm, [B,T,hidden_size].
+
+        Args:
+            group_ids: [B,T], for a set readout: 0 marks a shared state and 1, 2, ... questions.
+                Attention layers without a window then take the set mask and no causality.
+        """
+        check = Settings("HybridLM")
+        input_ids, segment_ids = self._inputs(check, input_ids, segment_ids)
+        group_ids = check.optional_integers("group_ids", group_ids, "B T")
 
         def mix(mixer: Mixer, x: jax.Array) -> jax.Array:
-            return mixer(x, segment_ids=segment_ids)
+            if group_ids is None:
+                return mixer(x, segment_ids=segment_ids)
+            return mixer.over_sets(x, group_ids, segment_ids=segment_ids)
 
         return self._run(input_ids, segment_ids, mix, remat=self.remat)
 
@@ -113,7 +126,7 @@ class HybridLM(nnx.Module):
         # The labels are shifted, since slicing the hidden states would copy them.
         labels = jnp.roll(jnp.where(is_target, input_ids, _NO_TARGET), -1, axis=1)
         hidden = self.hidden_states(input_ids, segment_ids)
-        table = self._head.embedding[...]
+        table = self.output_table.embedding[...]
         losses = linear_cross_entropy(hidden, table, labels, ignore_index=_NO_TARGET)
         if reduction == "none":
             return jnp.roll(losses, 1, axis=1)
@@ -166,12 +179,13 @@ class HybridLM(nnx.Module):
             hidden = jnp.where(is_last[..., None], hidden, 0).sum(axis=1, keepdims=True)
         hidden = jnp.where(arrivals.overflow[:, None, None], jnp.nan, hidden)
         undo = Undo.of(arrivals, tuple(trails)) if rewindable else None
-        return self._head.attend(hidden), Cache(
+        return self.output_table.attend(hidden), Cache(
             arrivals.length, cache.max_length, tuple(layers), undo
         )
 
     @property
-    def _head(self) -> nn.Embed:
+    def output_table(self) -> nn.Embed:
+        """What turns hidden states into logits: the head, or the embedding if they are tied."""
         return self.embed if self.head is None else self.head
 
     def _inputs(

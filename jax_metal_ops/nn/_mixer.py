@@ -61,6 +61,19 @@ class Mixer(nnx.Module):
         positions = check.optional_integers("positions", positions, "B T")
         return zero_padding(self._mix(x, segment_ids, positions), segment_ids)
 
+    def over_sets(
+        self, x: jax.Array, group_ids: jax.Array, *, segment_ids: jax.Array | None = None
+    ) -> jax.Array:
+        """Mixes a shared state, where `group_ids` [B,T] is 0, and questions 1, 2, ... about it.
+
+        Attention without a window takes the set mask and no causality. Every other mixer stays
+        causal over the whole document.
+        """
+        check = self._check(".over_sets")
+        x, segment_ids = self._inputs(check, x, segment_ids)
+        group_ids = check.integers("group_ids", group_ids, "B T")
+        return zero_padding(self._mix_sets(x, group_ids, segment_ids), segment_ids)
+
     def init_cache(self, batch: int, max_length: int) -> Any:
         """An empty cache, a pytree of fixed shapes. Only attention's grows with `max_length`."""
         check = self._check(".init_cache")
@@ -100,6 +113,11 @@ class Mixer(nnx.Module):
     ) -> jax.Array:
         """A recurrence has no form of its own for whole sequences: it starts from no state."""
         return self._recur(x, None, segment_ids)[0]
+
+    def _mix_sets(
+        self, x: jax.Array, group_ids: jax.Array, segment_ids: jax.Array | None
+    ) -> jax.Array:
+        return self._mix(x, segment_ids, None)
 
     def _empty_cache(self, batch: int, max_length: int) -> Any:
         """A named tuple of arrays, each with the batch first."""

@@ -8,7 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_metal_ops.nn._mixer import merge_heads, split_heads
-from jax_metal_ops.nn.attention import SoftmaxMixer
+from jax_metal_ops.nn._softmax_mixer import SoftmaxMixer
 from jax_metal_ops.nn.layers import RMSNorm
 
 
