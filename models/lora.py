@@ -8,14 +8,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jax_metal_ops.nn._quantization import ROUTING
 from jax_metal_ops.nn._settings import Settings
 from jax_metal_ops.nn.layers import Linear, LowRank
 
 LoRAParam = nnx.LoRAParam
 ModulePath = tuple[Any, ...]
-
-# These choose and weigh experts. They are adapted only when named.
-_ROUTING = ("router", "shared_gate")
 
 
 def add_lora(
@@ -29,7 +27,7 @@ def add_lora(
     """Adds `alpha / rank * x @ a @ b` to each target projection, in place. `b` starts at zero.
 
     The new weights are float32 `LoRAParam`s. Differentiate with respect to those alone, and no
-    other weight's gradient is computed.
+    other weight's gradient is computed, unless it is quantised and adapted.
 
     Args:
         targets: the ends of projections' paths, such as "q_proj", "mlp.down_proj" or
@@ -58,8 +56,7 @@ def merge_lora(model: nnx.Module) -> None:
     """
     for layer in adapted(model, "merge_lora").values():
         assert layer.lora is not None
-        a, b = layer.lora.a[...], layer.lora.b[...]
-        layer.kernel.set_value(_merged(layer.kernel[...], a, b, layer.lora.scale))
+        layer.kernel.set_value(layer.lora.added_to(layer.kernel[...]))
         layer.lora = nnx.data(None)
 
 
@@ -81,17 +78,11 @@ def dotted(path: ModulePath) -> str:
     return ".".join(map(str, path))
 
 
-@jax.jit
-def _merged(kernel: jax.Array, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
-    update = jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
-    return (kernel.astype(jnp.float32) + scale * update).astype(kernel.dtype)
-
-
 def _choose(
     layers: dict[ModulePath, Linear], targets: str | Iterable[str] | None
 ) -> dict[ModulePath, Linear]:
     if targets is None:
-        paths = {path for path in layers if not path or path[-1] not in _ROUTING}
+        paths = {path for path in layers if not path or path[-1] not in ROUTING}
     else:
         paths = set()
         for target in [targets] if isinstance(targets, str) else targets:

@@ -7,6 +7,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_metal_ops.nn._mixer import merge_heads, split_heads
+from jax_metal_ops.nn._quantization import check_format, round_heads, set_formats
 from jax_metal_ops.nn._softmax_mixer import SoftmaxMixer
 from jax_metal_ops.nn.layers import EMBEDDING_INIT, Linear, RMSNorm
 from jax_metal_ops.nn.rope_scaling import RopeScaling, check_rope_scaling
@@ -34,6 +35,9 @@ class Attention(SoftmaxMixer):
         output_gate: multiplies the result by a sigmoid of the input, with one gate for each
             "channel" or for each "head".
         use_bias: whether the projections have biases.
+        quantize_kv: "mxfp8" rounds the values, and the keys but for their rotary dims.
+        quantize_qk: "mxfp4" rounds whole queries and keys, after a Hadamard transform. Then
+            `quantize_kv` rounds only the values.
     """
 
     def __init__(
@@ -52,6 +56,9 @@ class Attention(SoftmaxMixer):
         zero_centered: bool = False,
         output_gate: str | None = None,
         use_bias: bool = False,
+        quantize_weights: str | None = None,
+        quantize_kv: str | None = None,
+        quantize_qk: str | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
@@ -97,6 +104,9 @@ class Attention(SoftmaxMixer):
             if output_gate == "head"
             else None
         )
+        self.quantize_kv = check_format(check, "quantize_kv", quantize_kv)
+        self.quantize_qk = check_format(check, "quantize_qk", quantize_qk)
+        set_formats(self, quantize_weights=quantize_weights)
 
     def _heads(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         q = self._positioned(self.q_proj, self.q_norm, x, positions)
@@ -106,7 +116,8 @@ class Attention(SoftmaxMixer):
             gains = np.ones(self.head_dim, np.float32)
             gains[: self.rotary_dim] = self.rope_scaling.amplitude**2
             q = (q * gains).astype(q.dtype)
-        return q, k, split_heads(self.v_proj(x), self.head_dim)
+        v = split_heads(self.v_proj(x), self.head_dim)
+        return round_heads(q, k, v, self.quantize_kv, self.quantize_qk, self.rotary_dim)
 
     def _positioned(
         self, projection: Linear, norm: RMSNorm | None, x: jax.Array, positions: jax.Array

@@ -8,6 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_metal_ops.nn._mixer import merge_heads, split_heads
+from jax_metal_ops.nn._quantization import check_format, round_heads, set_formats
 from jax_metal_ops.nn._softmax_mixer import SoftmaxMixer
 from jax_metal_ops.nn.layers import RMSNorm
 
@@ -28,6 +29,7 @@ class LatentAttention(SoftmaxMixer):
         epsilon: that of the latents' norms.
         use_bias: whether the output has a bias, and so too the projections to the latents and to
             the shared part of the keys.
+        quantize_kv, quantize_qk: as in `Attention`. They round the heads, not the latents.
     """
 
     def __init__(
@@ -42,6 +44,9 @@ class LatentAttention(SoftmaxMixer):
         query_latent_dim: int | None = None,
         epsilon: float = 1e-6,
         use_bias: bool = False,
+        quantize_weights: str | None = None,
+        quantize_kv: str | None = None,
+        quantize_qk: str | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
@@ -68,6 +73,9 @@ class LatentAttention(SoftmaxMixer):
         self.shared_k_proj = project(features, shared_key_dim, use_bias) if shared_key_dim else None
         self.v_proj = project(latent_dim, num_heads * self.value_dim)
         self.out_proj = project(num_heads * self.value_dim, features, use_bias)
+        self.quantize_kv = check_format(check, "quantize_kv", quantize_kv)
+        self.quantize_qk = check_format(check, "quantize_qk", quantize_qk)
+        set_formats(self, quantize_weights=quantize_weights)
 
     def _heads(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         asking = x if self.q_down is None or self.q_norm is None else self.q_norm(self.q_down(x))
@@ -78,7 +86,8 @@ class LatentAttention(SoftmaxMixer):
             shape = (*k.shape[:-1], self.shared_key_dim)
             shared = jnp.broadcast_to(self.shared_k_proj(x)[:, :, None], shape)
             k = jnp.concatenate([k, shared], axis=-1)
-        return q, k, split_heads(self.v_proj(latent), self.value_dim)
+        v = split_heads(self.v_proj(latent), self.value_dim)
+        return round_heads(q, k, v, self.quantize_kv, self.quantize_qk)
 
     def _output(self, heads: jax.Array, x: jax.Array) -> jax.Array:
         return self.out_proj(merge_heads(heads))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_metal_ops.nn._quantization import check_format, round_rows, set_formats
 from jax_metal_ops.nn._settings import Settings, activation_dtype
 from jax_metal_ops.ops.gather_rows import gather_rows
 from jax_metal_ops.ops.linear import linear
@@ -37,12 +38,23 @@ class LowRank(nnx.Module):
         # Scaled where it is narrowest.
         return linear(linear(x, self.a[...]) * self.scale, self.b[...])
 
+    def added_to(self, kernel: jax.Array) -> jax.Array:
+        """The sum is formed in float32, and rounded once to the kernel's dtype."""
+        return _merged(kernel, self.a[...], self.b[...], self.scale)
+
+
+@jax.jit
+def _merged(kernel: jax.Array, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
+    update = jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+    return (kernel.astype(jnp.float32) + scale * update).astype(kernel.dtype)
+
 
 class Linear(nnx.Module):
     """`x @ kernel + bias` over the last axis, with the parameters of `flax.nnx.Linear`.
 
     Here and in every module, `dtype` is that of the computation and its result (None infers it
-    from the input and the weights), and `param_dtype` that of the weights.
+    from the input and the weights), and `param_dtype` that of the weights. `quantize_weights`,
+    "mxfp8" or "mxfp4", rounds each kernel to that format as it is used, and leaves it as stored.
     """
 
     def __init__(
@@ -51,6 +63,7 @@ class Linear(nnx.Module):
         out_features: int,
         *,
         use_bias: bool = True,
+        quantize_weights: str | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = KERNEL_INIT,
@@ -69,6 +82,7 @@ class Linear(nnx.Module):
             if check.flag("use_bias", use_bias)
             else None
         )
+        self.quantize_weights = check_format(check, "quantize_weights", quantize_weights)
         self.lora: LowRank | None = nnx.data(None)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -76,6 +90,11 @@ class Linear(nnx.Module):
         # The op rounds float32 weights as it reads them, so no rounded copy is made here.
         kernel = self.kernel[...]
         x = x.astype(activation_dtype(self.dtype, x, kernel))
+        if self.quantize_weights is not None:
+            # An adapter is rounded with the kernel, so that merging it changes nothing.
+            kernel = kernel if self.lora is None else self.lora.added_to(kernel)
+            rows = round_rows(kernel.T, self.quantize_weights)
+            return linear(x, rows, optional_value(self.bias), transpose_kernel=True)
         y = linear(x, kernel, optional_value(self.bias))
         return y if self.lora is None else y + self.lora(x)
 
@@ -174,6 +193,7 @@ class SwiGLU(nnx.Module):
         hidden_features: int,
         *,
         use_bias: bool = False,
+        quantize_weights: str | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
@@ -188,6 +208,7 @@ class SwiGLU(nnx.Module):
         self.gate_proj = projection(features, hidden_features)
         self.up_proj = projection(features, hidden_features)
         self.down_proj = projection(hidden_features, features)
+        set_formats(self, quantize_weights=quantize_weights)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = Settings("SwiGLU").floats("x", x, f"... {self.features}")

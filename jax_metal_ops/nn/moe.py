@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_metal_ops.nn._quantization import round_kernel, set_formats
 from jax_metal_ops.nn._settings import Settings, activation_dtype
 from jax_metal_ops.nn.layers import Linear, SwiGLU
 from jax_metal_ops.ops.gather_rows import gather_rows
@@ -38,6 +39,7 @@ class MoE(nnx.Module):
             its two best scores. A token chooses only within its `top_groups` best.
         shared_features: the width inside one more expert, which every token goes through.
         shared_gate: whether that expert's result is multiplied by `sigmoid(shared_gate(x))`.
+        quantize_weights: as in `Linear`, for every expert. The router and that gate stay exact.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class MoE(nnx.Module):
         top_groups: int = 1,
         shared_features: int | None = None,
         shared_gate: bool = False,
+        quantize_weights: str | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
@@ -95,6 +98,8 @@ class MoE(nnx.Module):
             else None
         )
         self.shared_gate = scorer(1) if shared_gate else None
+        self.quantize_weights = quantize_weights
+        set_formats(self, quantize_weights=quantize_weights)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = Settings("MoE").floats("x", x, f"... {self.features}")
@@ -134,11 +139,12 @@ class MoE(nnx.Module):
         order = jnp.argsort(experts.ravel())
         sizes = jnp.bincount(experts.ravel(), length=self.num_experts)
         rows = gather_rows(tokens, order // self.top_k)
-        hidden = swiglu(
-            grouped_linear(rows, self.gate_kernels[...], sizes),
-            grouped_linear(rows, self.up_kernels[...], sizes),
-        )
-        results = grouped_linear(hidden, self.down_kernels[...], sizes)
+
+        def project(x: jax.Array, kernels: nnx.Param) -> jax.Array:
+            return grouped_linear(x, round_kernel(kernels[...], self.quantize_weights), sizes)
+
+        hidden = swiglu(project(rows, self.gate_kernels), project(rows, self.up_kernels))
+        results = project(hidden, self.down_kernels)
         return gather_rows(results, jnp.argsort(order).reshape(experts.shape))
 
 
