@@ -4,12 +4,18 @@ from jax_metal_ops.models.adapter import load_adapter, save_adapter
 from jax_metal_ops.models.cache import Cache
 from jax_metal_ops.models.checkpoints import load_pretrained, save_pretrained
 from jax_metal_ops.models.config import HybridConfig
+from jax_metal_ops.models.deciding import Decision, decide, decide_all
 from jax_metal_ops.models.finetuning import evaluate, finetune
 from jax_metal_ops.models.generation import generate, stream_generate
 from jax_metal_ops.models.hybrid import HybridLM
 from jax_metal_ops.models.loop import StepReport, load_checkpoint
 from jax_metal_ops.models.lora import LoRAParam, add_lora, merge_lora
 from jax_metal_ops.models.packing import pack
+from jax_metal_ops.models.quantization import round_weights, set_quantization
+from jax_metal_ops.models.questions import read_questions
+from jax_metal_ops.models.readout import option_log_probs, readout_loss
+from jax_metal_ops.models.readout_rows import QuestionRows, pack_questions
+from jax_metal_ops.models.readout_training import train_readout
 from jax_metal_ops.models.records import read_examples
 from jax_metal_ops.models.text import read_text
 from jax_metal_ops.models.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
@@ -17,13 +23,17 @@ from jax_metal_ops.models.training import train, validation_loss
 
 __all__ = [
     "Cache",
+    "Decision",
     "HybridConfig",
     "HybridLM",
     "LoRAParam",
+    "QuestionRows",
     "StepReport",
     "Tokenizer",
     "add_lora",
     "byte_tokenizer",
+    "decide",
+    "decide_all",
     "evaluate",
     "finetune",
     "generate",
@@ -32,12 +42,19 @@ __all__ = [
     "load_pretrained",
     "load_tokenizer",
     "merge_lora",
+    "option_log_probs",
     "pack",
+    "pack_questions",
     "read_examples",
+    "read_questions",
     "read_text",
+    "readout_loss",
+    "round_weights",
     "save_adapter",
     "save_pretrained",
+    "set_quantization",
     "stream_generate",
     "train",
+    "train_readout",
     "validation_loss",
 ]

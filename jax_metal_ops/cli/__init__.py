@@ -13,6 +13,7 @@ COMMANDS = {
     "finetune": "fine-tune a pretrained model on text or conversations",
     "evaluate": "give a model's loss and perplexity on a file",
     "generate": "continue a prompt with a pretrained model",
+    "decide": "answer questions about a state, in one pass of a set-readout model",
     "bench": "time each op beside its peers",
     "check": "check Metal source for what Apple's compiler would reject",
     "doctor": "report on this machine, and test every op on it",

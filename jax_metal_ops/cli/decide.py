@@ -1,0 +1,96 @@
+"""`jax-metal-ops decide`: answers questions about a state, with each option's probability."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax_metal_ops.cli import _pretrained, _training
+from jax_metal_ops.cli._training import add_number, counted, real_number
+from jax_metal_ops.cli.usage import add_implementation_flag, positive_int, resolve_implementation
+from jax_metal_ops.models import (
+    Decision,
+    decide_all,
+    load_pretrained,
+    load_tokenizer,
+    read_questions,
+)
+from jax_metal_ops.testing.compare import BOUNDS
+
+_NUMBERS = {
+    "temperature": (real_number, "divides the options' logits"),
+    "max_length": (positive_int, "the most tokens in a row of the state and its questions"),
+    "questions_per_row": (positive_int, "at most; with 1, no question influences another"),
+    "batch_size": (positive_int, "the most rows that run at once"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder or hub id, of a model trained for set readout")
+    add(
+        "file",
+        metavar="FILE",
+        help='one or more of {"state": ..., "questions": [{"question": ..., "options": [...]}]}',
+    )
+    add("--revision", help="a branch, tag or commit on the hub")
+    add("--adapter", metavar="FOLDER", help="a LoRA adapter to load on top")
+    add("--encoding", help="the file's, if it is not UTF-8, UTF-16 or UTF-32")
+    for name, (kind, about) in _NUMBERS.items():
+        flag = "--" + name.replace("_", "-")
+        add_number(parser, flag, kind, decide_all.__kwdefaults__[name], about)
+    add("--dtype", choices=BOUNDS, default="float32", help="default: float32")
+    add("--json", action="store_true", help="print a line of JSON for each state")
+    add_implementation_flag(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return _training.exit_status(lambda: _run(arguments))
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    _pretrained.check_present(arguments.file)
+    device = _training.device_of(resolve_implementation(arguments.implementation))
+    with _training.running_on(device, arguments.implementation):
+        sets = read_questions(arguments.file, encoding=arguments.encoding)
+        name, revision = arguments.model, arguments.revision
+        tokenizer = load_tokenizer(name, revision)
+        model = load_pretrained(name, arguments.dtype, arguments.adapter, revision)
+        options = {key: getattr(arguments, key) for key in _NUMBERS}
+        results = list(zip(sets, decide_all(model, tokenizer, sets, **options), strict=True))
+
+    for number, (asked, decisions) in enumerate(results, 1):
+        if arguments.json:
+            answers = [_with_id_first(vars(decision)) for decision in decisions]
+            print(json.dumps(_with_id_first({"id": asked.id, "answers": answers})))
+            continue
+        if len(sets) > 1:
+            _training.show(_one_line(f"# state {number if asked.id is None else asked.id}"))
+        _training.show("\n".join(map(_one_line, _lines(decisions))))
+
+    matches = [
+        decision.answer == question.answer
+        for asked, decisions in results
+        for question, decision in zip(asked.questions, decisions, strict=True)
+        if question.answer is not None
+    ]
+    if matches:
+        sys.stdout.flush()
+        share, total = sum(matches) / len(matches), counted(len(matches), "answer")
+        print(f"matched {sum(matches):,} of the file's {total} ({share:.1%})", file=sys.stderr)
+
+
+def _with_id_first(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in ({"id": None} | fields).items() if value is not None}
+
+
+def _lines(decisions: Sequence[Decision]) -> Iterator[str]:
+    for decision in decisions:
+        yield decision.question if decision.id is None else f"[{decision.id}] {decision.question}"
+        for option, probability in decision.probabilities.items():
+            yield f"  {'*' if option == decision.answer else ' '} {probability:6.1%}  {option}"
+
+
+def _one_line(text: str) -> str:
+    return text.replace("\n", " ")
