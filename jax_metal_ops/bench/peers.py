@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_metal_ops.bench.contender import Contender, Entrant, in_jax
+from jax_metal_ops.bench.contender import Arrays, Contender, Entrant, InJax
 from jax_metal_ops.runtime.choice import default_platform
 
 
@@ -17,20 +17,35 @@ def _on_nvidia() -> bool:
     return default_platform() == "cuda"
 
 
-def _in_torch(function: Callable[..., Any], *, backward: bool = True) -> Entrant:
-    def enter(inputs: Sequence[jax.Array], cotangent: jax.Array) -> Contender:
+def _has_fla() -> bool:
+    return _on_nvidia() and importlib.util.find_spec("fla") is not None
+
+
+def _in_torch(function: Callable[..., Any], *, why_no_backward: str | None = None) -> Entrant:
+    """`function` returns a list of outputs."""
+
+    def enter(inputs: Arrays, cotangents: Arrays) -> Contender:
         torch = importlib.import_module("torch")
-        *tensors, d_output = (torch.from_dlpack(x).clone() for x in (*inputs, cotangent))
+        tensors, d_outputs = (
+            [torch.from_dlpack(x).clone() for x in jax.block_until_ready(arrays)]
+            for arrays in (inputs, cotangents)
+        )
         leaves = [tensor.detach().requires_grad_() for tensor in tensors]
 
         def both() -> Any:
-            return torch.autograd.grad(function(*leaves), leaves, d_output)
+            outputs = function(*leaves)
+            return [*outputs, *torch.autograd.grad(outputs, leaves, d_outputs)]
+
+        def to_jax(results: Any) -> Arrays:
+            dense = [result.detach().contiguous() for result in results]
+            torch.cuda.synchronize()
+            return [jnp.from_dlpack(result) for result in dense]
 
         return Contender(
             lambda: function(*tensors),
-            both if backward else None,
+            why_no_backward or both,
             wait=lambda _: torch.cuda.synchronize(),
-            to_jax=lambda output: jnp.from_dlpack(output.contiguous()),
+            to_jax=to_jax,
         )
 
     return enter
@@ -38,20 +53,20 @@ def _in_torch(function: Callable[..., Any], *, backward: bool = True) -> Entrant
 
 def _flash_attention_2(q: Any, k: Any, v: Any, *, is_causal: bool) -> Any:
     nn = importlib.import_module("torch.nn")
-    attention = importlib.import_module("torch.nn.attention")
-    with attention.sdpa_kernel(attention.SDPBackend.FLASH_ATTENTION):
+    backends = importlib.import_module("torch.nn.attention")
+    with backends.sdpa_kernel(backends.SDPBackend.FLASH_ATTENTION):
         heads_first = (x.transpose(1, 2) for x in (q, k, v))
         output = nn.functional.scaled_dot_product_attention(
             *heads_first, is_causal=is_causal, enable_gqa=True
         )
-    return output.transpose(1, 2)
+    return [output.transpose(1, 2)]
 
 
-def attention_peers(*, is_causal: bool) -> dict[str, Entrant]:
+def attention(*, is_causal: bool) -> dict[str, Entrant]:
     stock = functools.partial(jax.nn.dot_product_attention, is_causal=is_causal)
-    peers = {"XLA": in_jax(functools.partial(stock, implementation="xla"))}
+    peers: dict[str, Entrant] = {"XLA": InJax(functools.partial(stock, implementation="xla"))}
     if _on_nvidia():
-        peers["cuDNN"] = in_jax(functools.partial(stock, implementation="cudnn"))
+        peers["cuDNN"] = InJax(functools.partial(stock, implementation="cudnn"))
         if importlib.util.find_spec("torch"):
             flash = functools.partial(_flash_attention_2, is_causal=is_causal)
             peers["FlashAttention-2"] = _in_torch(flash)
@@ -90,14 +105,25 @@ def _textbook_delta_rule(*inputs: jax.Array) -> jax.Array:
     return output.astype(inputs[2].dtype)
 
 
-def delta_rule_peers(*, per_channel: bool) -> dict[str, Entrant]:
+def delta_rule(per_channel: bool, slow_peers: bool) -> dict[str, Entrant]:
     def fla(q: Any, k: Any, v: Any, g: Any, beta: Any) -> Any:
         name = "kda" if per_channel else "gated_delta_rule"
         chunked = getattr(importlib.import_module(f"fla.ops.{name}"), f"chunk_{name}")
-        return chunked(q, k, v, g=g, beta=beta)[0]
+        return [chunked(q, k, v, g=g, beta=beta)[0]]
 
-    peers = {} if per_channel else {"chunked pure JAX": in_jax(_textbook_delta_rule)}
-    if _on_nvidia() and importlib.util.find_spec("fla"):
-        # Its backward passes refuse Hopper with Triton below 3.7.1, or autotune for minutes.
-        peers["fla"] = _in_torch(fla, backward=False)
+    peers: dict[str, Entrant] = {}
+    if not per_channel:
+        peers["chunked pure JAX"] = InJax(_textbook_delta_rule)
+    if _has_fla():
+        skipped = per_channel and not slow_peers
+        reason = "it autotunes for minutes; --slow-peers times it" if skipped else None
+        peers["fla"] = _in_torch(fla, why_no_backward=reason)
     return peers
+
+
+def delta_rule_step() -> dict[str, Entrant]:
+    def fla(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any) -> Any:
+        step = importlib.import_module("fla.ops.gated_delta_rule").fused_recurrent_gated_delta_rule
+        return list(step(q, k, v, g=g, beta=beta, initial_state=state, output_final_state=True))
+
+    return {"fla": _in_torch(fla)} if _has_fla() else {}

@@ -1,19 +1,18 @@
-"""What is timed: a call of each op at a realistic shape."""
+"""What is timed: a call of each op at a realistic shape, and variants at awkward ones."""
 
-import functools
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 import jax_metal_ops as jmo
-from jax_metal_ops.bench.contender import Entrant
-from jax_metal_ops.bench.peers import attention_peers, delta_rule_peers
-from jax_metal_ops.runtime.choice import Implementation
+from jax_metal_ops.bench import mlx_peers, peers
+from jax_metal_ops.bench.contender import Arrays
+from jax_metal_ops.bench.workload import Random, Workload, normals, projection
 
 
 @dataclass(frozen=True)
@@ -24,180 +23,230 @@ class Size:
     shrink: int
     window: int
 
+    def heads(self, count: int) -> int:
+        return max(count // self.shrink, 1)
+
 
 SIZES = {"tiny": Size(1, 64, 16, 32), "small": Size(1, 1024, 2, 512), "full": Size(4, 4096, 1, 512)}
 
 
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    op: Callable[..., Any]
-    # Called only if the workload is chosen, since together they would fill the device.
-    inputs: Callable[[], Sequence[jax.Array]]
-    options: Mapping[str, Any] = field(default_factory=dict)
-    # Matrix work in the forward pass. Zero for an op that is bound by memory.
-    flops: int = 0
-    peers: Mapping[str, Entrant] = field(default_factory=dict)
-    # Whether the op's own "xla" form stands among the peers.
-    against_xla_form: bool = True
-    backward: bool = True
-
-    def function(self, implementation: Implementation) -> Callable[..., jax.Array]:
-        """The op's main output, as a function of its floating inputs."""
-
-        def main_output(*inputs: jax.Array) -> jax.Array:
-            # Hidden from XLA, which would otherwise do work on them while it compiles.
-            options = {
-                name: jax.lax.optimization_barrier(value) if isinstance(value, jax.Array) else value
-                for name, value in self.options.items()
-            }
-            outputs = self.op(*inputs, **options, implementation=implementation)
-            return jax.tree.leaves(outputs)[0]
-
-        return main_output
+def _indices(count: int, limit: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(limit, size=count, dtype=np.int32)
 
 
-class _Inputs:
-    """Random arrays. Zeros would run faster than real data does."""
-
-    def __init__(self, dtype: DTypeLike) -> None:
-        self._dtype = dtype
-        self._seeds = itertools.count()
-
-    def normal(self, *shape: int, dtype: DTypeLike | None = None) -> jax.Array:
-        return jax.random.normal(jax.random.key(next(self._seeds)), shape, dtype or self._dtype)
-
-    def of(self, *shapes: tuple[int, ...]) -> Callable[[], list[jax.Array]]:
-        return lambda: [self.normal(*shape) for shape in shapes]
-
-    def projection(self, x: tuple[int, int], weight: tuple[int, ...]) -> list[jax.Array]:
-        return [self.normal(*x), self.normal(*weight) * x[1] ** -0.5]
-
-    def indices(self, count: int, limit: int) -> jax.Array:
-        return jax.random.randint(jax.random.key(next(self._seeds)), (count,), 0, limit)
-
-    def log_decay(self, *shape: int) -> jax.Array:
-        return -0.1 * jax.nn.softplus(self.normal(*shape, dtype=jnp.float32))
-
-    def delta_rule(self, shape: tuple[int, ...], per_channel: bool) -> list[jax.Array]:
-        q, k = (self.normal(*shape, dtype=jnp.float32) for _ in range(2))
-        unit = [
-            (x / jnp.linalg.norm(x, axis=-1, keepdims=True)).astype(self._dtype) for x in (q, k)
-        ]
-        g = self.log_decay(*(shape if per_channel else shape[:3]))
-        beta = jax.nn.sigmoid(self.normal(*shape[:3], dtype=jnp.float32))
-        return [*unit, self.normal(*shape), g, beta]
+def _documents(size: Size) -> np.ndarray:
+    """Segment ids, with lengths spread evenly from a half to one and a half of `length / 16`."""
+    mean = max(size.length // 16, 2)
+    rows = np.random.default_rng(0).integers(mean // 2, mean * 3 // 2 + 1, (size.batch, 64))
+    return np.array([np.repeat(np.arange(64), row)[: size.length] for row in rows], np.int32)
 
 
-def _attention(size: Size, make: _Inputs) -> Iterator[Workload]:
-    def shapes(batch: int, queries: int, keys: int, heads: int, key_heads: int, width: int) -> Any:
-        key = (batch, keys, max(key_heads // size.shrink, 1), width)
-        return (batch, queries, max(heads // size.shrink, 1), width), key, key
+def _causal_attention(
+    name: str,
+    size: Size,
+    heads: tuple[int, int] = (16, 4),
+    widths: tuple[int, int] = (128, 128),
+    *,
+    window: int | None = None,
+    segment_ids: np.ndarray | None = None,
+) -> Workload:
+    """`heads` are the queries' and the keys', and `widths` the keys' and the values'."""
+    rows, (query_heads, key_heads) = (size.batch, size.length), map(size.heads, heads)
+    options: dict[str, Any] = {"is_causal": True}
+    seen = np.broadcast_to(np.arange(1, size.length + 1), rows)
+    if window:
+        options["local_window_size"] = (window - 1, 0)
+        seen = np.minimum(seen, window)
+    if segment_ids is not None:
+        options["segment_ids"] = segment_ids
+        seen = seen - [np.searchsorted(ids, ids) for ids in segment_ids]
+    draw = normals((*rows, query_heads, widths[0]), *((*rows, key_heads, w) for w in widths))
+    flops = 2 * int(seen.sum()) * query_heads * sum(widths)
+    return Workload(name, jmo.dot_product_attention, draw, options, flops)
 
-    op, batch, length = jmo.dot_product_attention, size.batch, size.length
-    for heads, key_heads, width in ((16, 16, 64), (16, 4, 128), (8, 2, 256)):
-        q, k, v = shapes(batch, length, length, heads, key_heads, width)
-        yield Workload(
-            f"attention-{width}",
-            op,
-            make.of(q, k, v),
-            {"is_causal": True},
-            flops=2 * batch * length**2 * q[2] * width,
-            peers=attention_peers(is_causal=True),
+
+def _delta_rule(
+    name: str,
+    size: Size,
+    widths: tuple[int, int] = (128, 128),
+    *,
+    per_channel: bool = False,
+    **options: Any,
+) -> Workload:
+    rows = (size.batch, size.length, size.heads(16))
+    keys = (*rows, widths[0])
+
+    def draw(random: Random) -> Arrays:
+        q, k, v = random.unit(*keys), random.unit(*keys), random.normal(*rows, widths[1])
+        beta = jax.nn.sigmoid(random.normal(*rows, dtype=jnp.float32))
+        return [q, k, v, random.log_decay(*(keys if per_channel else rows)), beta]
+
+    # Each token reads the state twice and writes it once.
+    flops = 6 * int(np.prod(keys)) * widths[1]
+    return Workload(name, jmo.gated_delta_rule, draw, options, flops)
+
+
+def _linear(name: str, rows: int, inner: int, columns: int) -> Workload:
+    draw = projection((rows, inner), (inner, columns))
+    return Workload(name, jmo.linear, draw, flops=2 * rows * inner * columns)
+
+
+def _attention(size: Size) -> Iterator[Workload]:
+    for heads, width in (((16, 16), 64), ((16, 4), 128), ((8, 2), 256)):
+        yield replace(
+            _causal_attention(f"attention-{width}", size, heads, (width, width)),
+            peers=peers.attention(is_causal=True) | mlx_peers.attention(mask="causal"),
             against_xla_form=False,
         )
-    long = make.of(*shapes(1, 4 * length, 4 * length, 16, 4, 128))
-    window = {"is_causal": True, "local_window_size": (size.window - 1, 0)}
-    pair_flops = 4 * max(16 // size.shrink, 1) * 128
-    yield Workload("attention-long", op, long, {"is_causal": True}, pair_flops * 8 * length**2)
-    yield Workload("attention-window", op, long, window, pair_flops * 4 * length * size.window)
+    long = replace(size, batch=1, length=4 * size.length)
+    yield replace(
+        _causal_attention("attention-window", long, window=size.window),
+        peers=mlx_peers.attention(mask="causal", window_size=size.window),
+    )
+    keys = (2 * size.batch, 8 * size.length, size.heads(4), 128)
     yield Workload(
         "attention-decode",
-        op,
-        make.of(*shapes(2 * batch, 1, 8 * length, 16, 4, 128)),
-        peers=attention_peers(is_causal=False),
+        jmo.dot_product_attention,
+        normals((keys[0], 1, size.heads(16), 128), keys, keys),
+        peers=peers.attention(is_causal=False) | mlx_peers.attention(),
         against_xla_form=False,
         backward=False,
     )
 
 
-def _recurrences(size: Size, make: _Inputs) -> Iterator[Workload]:
-    batch, length, heads = size.batch, size.length, 16 // size.shrink
+def _delta_rule_decode(size: Size) -> Workload:
+    rows = size.batch * size.length // 16
+    token = _delta_rule("delta-rule-decode", replace(size, batch=rows, length=1))
+
+    def draw(random: Random) -> Arrays:
+        state = random.normal(rows, size.heads(16), 128, 128, dtype=jnp.float32)
+        return [*token.draw(random), state]
+
+    return replace(
+        token,
+        draw=draw,
+        flops=0,
+        peers=peers.delta_rule_step() | mlx_peers.delta_rule(),
+        backward=False,
+        outputs=2,
+        carried="initial_state",
+    )
+
+
+def _recurrences(size: Size, slow_peers: bool) -> Iterator[Workload]:
     for name, per_channel in (("delta-rule", False), ("delta-rule-kda", True)):
-        yield Workload(
-            name,
-            jmo.gated_delta_rule,
-            functools.partial(make.delta_rule, (batch, length, heads, 128), per_channel),
-            flops=6 * batch * length * heads * 128**2,
-            peers=delta_rule_peers(per_channel=per_channel),
+        yield replace(
+            _delta_rule(name, size, per_channel=per_channel),
+            peers=peers.delta_rule(per_channel, slow_peers) | mlx_peers.delta_rule(),
         )
-    channels = 6144 // size.shrink
+    yield _delta_rule_decode(size)
+
+    batch, length, heads, channels = size.batch, size.length, size.heads(16), 6144 // size.shrink
     x = (batch, length, channels)
-    yield Workload("conv", jmo.causal_conv1d, make.of(x, (channels, 4)), {"activation": "silu"})
-    yield Workload("gated-conv", jmo.gated_short_conv, make.of(x, (channels // 3, 3)))
+    yield Workload("conv", jmo.causal_conv1d, normals(x, (channels, 4)), {"activation": "silu"})
+    yield Workload("gated-conv", jmo.gated_short_conv, normals(x, (channels // 3, 3)))
 
     blocks = batch * length // 64
     taps = ((channels, 4), (channels, 3), (blocks, 3, channels))
-    yield Workload("preview-conv", jmo.preview_conv, make.of((blocks, 32, channels), *taps))
+    yield Workload("preview-conv", jmo.preview_conv, normals((blocks, 32, channels), *taps))
 
-    def preview_inputs() -> list[jax.Array]:
-        rows = [make.normal(blocks, 32, heads, 128) for _ in range(3)]
-        state = make.normal(blocks, heads, 128, 128, dtype=jnp.float32)
-        return [*rows, make.log_decay(blocks, 32, heads), state, *make.of((heads,), (heads,))()]
+    def preview_inputs(random: Random) -> Arrays:
+        rows = [random.normal(blocks, 32, heads, 128) for _ in range(3)]
+        state = random.normal(blocks, heads, 128, 128, dtype=jnp.float32)
+        by_head = [random.normal(heads) for _ in range(2)]
+        return [*rows, random.log_decay(blocks, 32, heads), state, *by_head]
 
     yield Workload("preview-mix", jmo.preview_mix, preview_inputs)
 
 
-def _rows(size: Size, make: _Inputs) -> Iterator[Workload]:
+def _rows(size: Size) -> Iterator[Workload]:
     batch, length = 4 * size.batch, size.length
-    width, heads = 2048 // size.shrink, 16 // size.shrink
+    width, heads = 2048 // size.shrink, size.heads(16)
     x, by_head = (batch * length, width), (batch, length, heads, 128)
     rotation = {
-        "positions": jnp.broadcast_to(jnp.arange(length), (batch, length)),
-        "inv_freq": 1e4 ** -(jnp.arange(64) / 64),
+        "positions": np.tile(np.arange(length, dtype=np.int32), (batch, 1)),
+        "inv_freq": 1e4 ** -(np.arange(64, dtype=np.float32) / 64),
     }
-    yield Workload("rms-norm", jmo.rms_norm, make.of(x, (width,)))
-    # Only the first output is kept, and XLA would skip writing the second.
+    yield Workload("rms-norm", jmo.rms_norm, normals(x, (width,)), peers=mlx_peers.rms_norm())
+    yield Workload("add-rms-norm", jmo.add_rms_norm, normals(x, x, (width,)), outputs=2)
+    yield Workload("swiglu", jmo.swiglu, normals(x, x))
+    yield Workload("rope", jmo.rope, normals(by_head), rotation)
     yield Workload(
-        "add-rms-norm", jmo.add_rms_norm, make.of(x, x, (width,)), against_xla_form=False
+        "head-gate", jmo.head_gate, normals(by_head, (batch, length, width), (heads, width))
     )
-    yield Workload("swiglu", jmo.swiglu, make.of(x, x))
-    yield Workload("rope", jmo.rope, make.of(by_head), rotation)
-    yield Workload(
-        "head-gate", jmo.head_gate, make.of(by_head, (batch, length, width), (heads, width))
-    )
-    yield Workload("hadamard", jmo.hadamard_transform, make.of(x), {"size": 128})
-    yield Workload("mx-fake-quant", jmo.mx_fake_quant, make.of(x), {"format": "e4m3"})
+    yield Workload("hadamard", jmo.hadamard_transform, normals(x), {"size": 128})
+    yield Workload("mx-fake-quant", jmo.mx_fake_quant, normals(x), {"format": "e4m3"})
 
 
-def _dense(size: Size, make: _Inputs) -> Iterator[Workload]:
-    rows, width = size.length, 4096 // size.shrink
-    square = functools.partial(make.projection, (rows, width), (width, width))
-    yield Workload("linear", jmo.linear, square, flops=2 * rows * width**2)
-    one_row = functools.partial(make.projection, (1, width), (width, 8 * width))
-    yield Workload("linear-decode", jmo.linear, one_row, backward=False)
+def _dense(size: Size) -> Iterator[Workload]:
+    width = 4096 // size.shrink
+    yield replace(_linear("linear", size.length, width, width), peers=mlx_peers.matmul())
+    for name, rows in (("linear-decode", 1), ("linear-decode-8", 8)):
+        few_rows = _linear(name, rows, width, 8 * width)
+        yield replace(few_rows, flops=0, peers=mlx_peers.matmul(), backward=False)
 
     tokens, width, vocabulary = size.batch * size.length, 1024 // size.shrink, 32768 // size.shrink
     yield Workload(
         "grouped-linear",
         jmo.grouped_linear,
-        functools.partial(make.projection, (tokens, width), (16, width, 2 * width)),
-        {"group_sizes": jnp.bincount(make.indices(tokens, 16), length=16)},
+        projection((tokens, width), (16, width, 2 * width)),
+        {"group_sizes": np.bincount(_indices(tokens, 16), minlength=16).astype(np.int32)},
         flops=4 * tokens * width**2,
     )
-    labels = make.indices(tokens, vocabulary)
+    labels = _indices(tokens, vocabulary)
     yield Workload(
         "cross-entropy",
         jmo.linear_cross_entropy,
-        functools.partial(make.projection, (tokens, width), (vocabulary, width)),
+        projection((tokens, width), (vocabulary, width)),
         {"labels": labels},
         flops=2 * tokens * width * vocabulary,
     )
     yield Workload(
-        "gather-rows", jmo.gather_rows, make.of((vocabulary, width)), {"indices": labels}
+        "gather-rows",
+        jmo.gather_rows,
+        normals((vocabulary, width)),
+        {"indices": labels},
+        share_read=len(np.unique(labels)) / vocabulary,
     )
 
 
-def workloads(size: Size, dtype: DTypeLike) -> list[Workload]:
-    make = _Inputs(dtype)
-    return [w for group in (_attention, _recurrences, _rows, _dense) for w in group(size, make)]
+def workloads(size: Size, dtype: DTypeLike, *, slow_peers: bool = False) -> list[Workload]:
+    groups = {
+        "attention": _attention(size),
+        "recurrences": _recurrences(size, slow_peers),
+        "rows": _rows(size),
+        "dense": _dense(size),
+    }
+    return [replace(w, group=name, dtype=dtype) for name, group in groups.items() for w in group]
+
+
+def variants(size: Size, dtype: DTypeLike) -> list[Workload]:
+    """Calls off the usual shapes, to show whether an op's speed falls away there."""
+    odd = replace(size, length=size.length - 3)
+    long = replace(size, batch=1, length=4 * size.length)
+    documents, width = _documents(size), 4096 // size.shrink
+
+    def family(base: str, plain: Workload, shaped: Sequence[Workload]) -> Iterator[Workload]:
+        typed = [replace(plain, name=t, dtype=t) for t in ("float16", "float32") if t != dtype]
+        for variant in (*(replace(w, dtype=dtype) for w in shaped), *typed):
+            name = f"{plain.name}-{variant.name}"
+            yield replace(variant, name=name, base=base, group="variants", against_xla_form=False)
+
+    attention = [
+        _causal_attention("odd", odd),
+        _causal_attention("96x192", size, widths=(96, 192)),
+        _causal_attention("packed", size, segment_ids=documents),
+        _causal_attention("long", long),
+    ]
+    delta_rule = [
+        _delta_rule("odd", odd),
+        _delta_rule("96x192", size, (96, 192)),
+        _delta_rule("packed", size, segment_ids=documents),
+        _delta_rule("long", long),
+    ]
+    linear = [_linear("odd", odd.length, width - 1, width - 5)]
+    return [
+        *family("attention-128", _causal_attention("attention", size), attention),
+        *family("delta-rule", _delta_rule("delta-rule", size), delta_rule),
+        *family("linear", _linear("linear", size.length, width, width), linear),
+    ]
