@@ -28,6 +28,13 @@ class Block(nnx.Module):
         self.mlp = _build_mlp(config, layer, **common)
         self.mixer_output_norm = build_norm(config, **common) if place == "both" else None
         self.mlp_output_norm = build_norm(config, **common) if place == "both" else None
+        if config.diffusion_block_size:
+            self.add_preview(config)
+
+    def add_preview(self, config: HybridConfig) -> None:
+        """The other mixers preview with the weights that they have."""
+        if isinstance(self.mixer, nn.GatedDeltaNet | nn.KimiDeltaAttention):
+            self.mixer.add_preview(config.diffusion_decay_history)
 
     def __call__(
         self, stream: jax.Array, update: jax.Array | None, mix: Callable[[Mixer, jax.Array], Any]

@@ -8,6 +8,7 @@ from jax_metal_ops.nn._settings import Settings
 from jax_metal_ops.nn.attention import OUTPUT_GATES, QK_NORMS
 from jax_metal_ops.nn.moe import SCORINGS, check_groups
 from jax_metal_ops.nn.rope_scaling import RopeScaling, check_rope_scaling
+from jax_metal_ops.ops._preview_mix_plan import MAX_LENGTH as LONGEST_BLOCK
 
 MIXERS = ("attention", "mla", "gdn", "kda", "conv")
 MLPS = ("swiglu", "moe")
@@ -85,6 +86,12 @@ class HybridConfig:
     shared_expert_size: int | None = None
     shared_expert_gate: bool = False
 
+    # Block diffusion, which the first two turn on together.
+    diffusion_block_size: int | None = None
+    diffusion_mask_token: int | None = None
+    # Whether a previewed row's read of a "gdn" layer's state is multiplied by its own decay.
+    diffusion_decay_history: bool = False
+
     @property
     def num_layers(self) -> int:
         return len(self.mixers)
@@ -109,6 +116,7 @@ class HybridConfig:
         self._check_latents(check)
         self._check_delta(check)
         self._check_experts(check)
+        self._check_diffusion(check)
 
     def _per_layer(self, check: Settings, name: str) -> tuple[Any, ...]:
         """Also stores the entries as a tuple, so that the config can be hashed."""
@@ -165,6 +173,22 @@ class HybridConfig:
             check.head_dim("delta_key_dim", self.delta_key_dim, self.hidden_size, heads)
         if self.delta_value_dim is not None:
             check.head_dim("delta_value_dim", self.delta_value_dim, self.hidden_size, heads)
+
+    def _check_diffusion(self, check: Settings) -> None:
+        size, mask = self.diffusion_block_size, self.diffusion_mask_token
+        if (size is None) != (mask is None):
+            expected = "be given if and only if diffusion_block_size is"
+            check.refuse("diffusion_mask_token", expected, mask)
+        if self.diffusion_decay_history and (size is None or "kda" in self.mixers):
+            cause = "with a 'kda' layer" if size else "without diffusion_block_size"
+            check.refuse("diffusion_decay_history", f"be False {cause}", True)
+        if size is None:
+            return
+        check.within("diffusion_block_size", size, 2, LONGEST_BLOCK)
+        check.within("diffusion_mask_token", mask, 0, self.vocab_size - 1)
+        for layer, window in enumerate(self.windows or ()):
+            if window is not None and window <= size:
+                check.refuse(f"windows[{layer}]", f"exceed diffusion_block_size, {size}", window)
 
     def _check_experts(self, check: Settings) -> None:
         if ("moe" in (self.mlps or ())) != (self.num_experts is not None):

@@ -10,15 +10,20 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_metal_ops import nn
+from jax_metal_ops.models import diffusion
 from jax_metal_ops.models.block import Block, build_norm
 from jax_metal_ops.models.cache import Cache, Undo
 from jax_metal_ops.models.config import HybridConfig
+from jax_metal_ops.models.targets import (
+    REDUCTIONS,
+    counted_tokens,
+    losses_of,
+    next_token_labels,
+    reduced,
+)
 from jax_metal_ops.nn._arrivals import place_arrivals
 from jax_metal_ops.nn._mixer import Mixer, zero_padding
 from jax_metal_ops.nn._settings import Settings
-from jax_metal_ops.ops.cross_entropy import linear_cross_entropy
-
-_NO_TARGET = -100
 
 
 class HybridLM(nnx.Module):
@@ -112,25 +117,46 @@ class HybridLM(nnx.Module):
         """
         check = Settings("HybridLM.loss")
         input_ids, segment_ids = self._inputs(check, input_ids, segment_ids)
-        check.one_of("reduction", reduction, ("mean", "sum", "none"))
-        is_target = jnp.broadcast_to(jnp.arange(input_ids.shape[1]) > 0, input_ids.shape)
-        if segment_ids is not None:
-            is_target &= (segment_ids >= 0) & (segment_ids == jnp.roll(segment_ids, 1, axis=1))
-        if loss_mask is not None:
-            loss_mask = jnp.asarray(loss_mask)
-            if jnp.issubdtype(loss_mask.dtype, jnp.inexact):
-                # Floats could be meant as weights, which this is not.
-                check.refuse("loss_mask", "be boolean or integer", loss_mask.dtype, TypeError)
-            is_target &= check.shaped("loss_mask", loss_mask, "B T") != 0
-
-        # The labels are shifted, since slicing the hidden states would copy them.
-        labels = jnp.roll(jnp.where(is_target, input_ids, _NO_TARGET), -1, axis=1)
-        hidden = self.hidden_states(input_ids, segment_ids)
-        table = self.output_table.embedding[...]
-        losses = linear_cross_entropy(hidden, table, labels, ignore_index=_NO_TARGET)
+        check.one_of("reduction", reduction, REDUCTIONS)
+        counted = counted_tokens(check, input_ids, segment_ids, loss_mask)
+        labels = next_token_labels(input_ids, segment_ids, counted)
+        losses = losses_of(self.hidden_states(input_ids, segment_ids), self.output_table, labels)
         if reduction == "none":
             return jnp.roll(losses, 1, axis=1)
-        return losses.sum() / (jnp.maximum(is_target.sum(), 1) if reduction == "mean" else 1)
+        return reduced(losses, labels, reduction)
+
+    def diffusion_logits(
+        self, input_ids: jax.Array, masked: jax.Array, segment_ids: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        """Block diffusion's training pass: the logits [B,T,V] of a clean and of a noisy copy.
+
+        The clean copy's are the model's ordinary ones. The noisy copy has the mask token where
+        `masked` [B,T] is true. Each of its blocks, which count from the start of the row, gets
+        what `preview` gives after the clean tokens before it. Where documents share a block, only
+        that of its first masked token takes part, and the others' noisy logits are zero.
+        """
+        check = Settings("HybridLM.diffusion_logits")
+        return diffusion.logits(self, check, input_ids, masked, segment_ids)
+
+    def diffusion_loss(
+        self,
+        input_ids: jax.Array,
+        masked: jax.Array,
+        segment_ids: jax.Array | None = None,
+        loss_mask: jax.Array | None = None,
+        reduction: str = "mean",
+    ) -> jax.Array:
+        """The cross-entropy of `diffusion_logits`, in float32. The logits are never held whole.
+
+        The targets are those of `loss` in the clean copy, and the masked tokens in the noisy one.
+
+        Args:
+            loss_mask: [B,T]. Where it is zero, a token is neither masked nor a target.
+            reduction: "mean" over the targets of both copies, "sum", or "none" for [2,B,T], the
+                clean and then the noisy copy's loss of predicting each token.
+        """
+        check = Settings("HybridLM.diffusion_loss")
+        return diffusion.loss(self, check, input_ids, masked, segment_ids, loss_mask, reduction)
 
     def init_cache(self, batch: int, max_length: int) -> Cache:
         """An empty cache with room for `max_length` tokens in each of `batch` rows."""
@@ -159,9 +185,7 @@ class HybridLM(nnx.Module):
         """
         check = Settings("HybridLM.extend")
         check.flag("rewindable", rewindable)
-        if not isinstance(cache, Cache) or len(cache.layers) != len(self.layers):
-            check.refuse("cache", "come from this model's init_cache", "another value", TypeError)
-        check.shaped("cache.length", cache.length, "B")
+        self._check_cache(check, cache)
         input_ids, segment_ids = self._inputs(check, input_ids, segment_ids)
         layers: list[Any] = []
         trails: list[Any] = []
@@ -183,10 +207,29 @@ class HybridLM(nnx.Module):
             arrivals.length, cache.max_length, tuple(layers), undo
         )
 
+    def preview(
+        self, input_ids: jax.Array, cache: Cache, valid: jax.Array | None = None
+    ) -> jax.Array:
+        """Block diffusion's logits [B,T,V] for a block that follows the tokens in `cache`.
+
+        Row t predicts token t itself, from the cache and the whole block. The cache is only read,
+        and needs no room for the block. T is at most the config's `diffusion_block_size`.
+
+        Args:
+            valid: [B,T] booleans. A row that is not valid keeps its place, is hidden from the
+                others, and has zero logits.
+        """
+        return diffusion.preview(self, Settings("HybridLM.preview"), input_ids, cache, valid)
+
     @property
     def output_table(self) -> nn.Embed:
         """What turns hidden states into logits: the head, or the embedding if they are tied."""
         return self.embed if self.head is None else self.head
+
+    def _check_cache(self, check: Settings, cache: Cache) -> None:
+        if not isinstance(cache, Cache) or len(cache.layers) != len(self.layers):
+            check.refuse("cache", "come from this model's init_cache", "another value", TypeError)
+        check.shaped("cache.length", cache.length, "B")
 
     def _inputs(
         self, check: Settings, input_ids: jax.Array, segment_ids: jax.Array | None

@@ -8,8 +8,10 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_metal_ops.nn._blocks import Blocks
 from jax_metal_ops.nn._settings import Settings, activation_dtype
 from jax_metal_ops.nn.layers import Linear
+from jax_metal_ops.reference.preview_conv import hide
 
 
 def zero_padding(x: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
@@ -97,6 +99,29 @@ class Mixer(nnx.Module):
         """As `extend`. A recurrence also gives what rebuilds its cache from fewer of the tokens."""
         check = self._check(".extend")
         x, segment_ids = self._inputs(check, x, segment_ids)
+        self._check_cache(check, x, cache)
+        y, cache, trail = self._recur(x, cache, segment_ids)
+        return zero_padding(y, segment_ids), cache, trail
+
+    def preview(self, x: jax.Array, cache: Any, valid: jax.Array | None = None) -> jax.Array:
+        """Mixes a block of tokens that follows those in `cache`, which is only read.
+
+        The block's rows see each other in both directions, except through `ShortConv`. A row that
+        is not `valid` [B,T] keeps its place, outputs zero and is hidden from the others.
+        """
+        check = self._check(".preview")
+        x = check.floats("x", x, f"B T {self.features}")
+        valid = jnp.ones(x.shape[:2], bool) if valid is None else valid
+        valid = check.booleans("valid", valid, "B T")
+        self._check_cache(check, x, cache)
+        return hide(self._preview(hide(x, valid), cache, valid), valid)
+
+    def over_copies(self, x: jax.Array, blocks: Blocks) -> jax.Array:
+        """For training: mixes clean rows causally, and previews each block of their noisy copies."""
+        x, segment_ids = self._inputs(self._check(".over_copies"), x, blocks.both_segment_ids)
+        return zero_padding(self._mix_copies(x, blocks), segment_ids)
+
+    def _check_cache(self, check: Settings, x: jax.Array, cache: Any) -> None:
         expected = jax.eval_shape(lambda: self._empty_cache(x.shape[0], 1))
         if type(cache) is not type(expected):
             check.refuse("cache", "come from init_cache", type(cache).__name__, TypeError)
@@ -105,8 +130,6 @@ class Mixer(nnx.Module):
         if activation_dtype(self.dtype, x, self.param_dtype) != self._cache_dtype:
             expectation = f"be {self._cache_dtype}, as the cache is, unless the module has a dtype"
             check.refuse("x", expectation, x.dtype, TypeError)
-        y, cache, trail = self._recur(x, cache, segment_ids)
-        return zero_padding(y, segment_ids), cache, trail
 
     def _mix(
         self, x: jax.Array, segment_ids: jax.Array | None, positions: jax.Array | None
@@ -118,6 +141,12 @@ class Mixer(nnx.Module):
         self, x: jax.Array, group_ids: jax.Array, segment_ids: jax.Array | None
     ) -> jax.Array:
         return self._mix(x, segment_ids, None)
+
+    def _preview(self, x: jax.Array, cache: Any, valid: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def _mix_copies(self, x: jax.Array, blocks: Blocks) -> jax.Array:
+        raise NotImplementedError
 
     def _empty_cache(self, batch: int, max_length: int) -> Any:
         """A named tuple of arrays, each with the batch first."""

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_metal_ops.nn._arrivals import Arrivals, place_arrivals
+from jax_metal_ops.nn._attention_preview import after_cache, after_clean_blocks
+from jax_metal_ops.nn._blocks import Blocks, copies
 from jax_metal_ops.nn._mixer import Mixer
 from jax_metal_ops.ops.attention import dot_product_attention
 from jax_metal_ops.segments import segment_positions
@@ -47,6 +49,19 @@ class SoftmaxMixer(Mixer):
         q, k, v = self._heads(x, _counted_positions(x, segment_ids))
         heads = dot_product_attention(q, k, v, group_ids=group_ids, segment_ids=segment_ids)
         return self._output(heads, x)
+
+    def _preview(self, x: jax.Array, cache: AttentionCache, valid: jax.Array) -> jax.Array:
+        positions = cache.length[:, None] + _counted_positions(x, None)
+        y = self._output(after_cache(self._heads(x, positions), cache, valid, self.window), x)
+        overflowed = cache.length > cache.keys.shape[1]
+        return jnp.where(overflowed[:, None, None], jnp.nan, y)
+
+    def _mix_copies(self, x: jax.Array, blocks: Blocks) -> jax.Array:
+        both = self._heads(x, jnp.concatenate([blocks.positions] * 2))
+        (q, k, v), noisy = zip(*map(copies, both), strict=True)
+        clean_heads = self._attend(q, k, v, segment_ids=blocks.segment_ids)
+        noisy_heads = after_clean_blocks(noisy, k, v, blocks, self.window)
+        return self._output(jnp.concatenate([clean_heads, noisy_heads]), x)
 
     def _empty_cache(self, batch: int, max_length: int) -> AttentionCache:
         keys, values = (

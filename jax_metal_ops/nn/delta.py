@@ -1,6 +1,7 @@
 """The two mixers built on the gated delta rule."""
 
 import math
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_metal_ops.nn._blocks import Blocks, copies
+from jax_metal_ops.nn._delta_preview import DeltaPreview
 from jax_metal_ops.nn._mixer import Mixer, merge_heads, split_heads
 from jax_metal_ops.nn.layers import RMSNorm
 from jax_metal_ops.ops.conv import causal_conv1d
@@ -55,6 +58,7 @@ class _DeltaMixer(Mixer):
     """
 
     _GATE_ACTIVATION: ClassVar[str]
+    _DECAYS_BY_HEAD: ClassVar[bool]
     dt_bias: nnx.Param
 
     def __init__(
@@ -106,6 +110,23 @@ class _DeltaMixer(Mixer):
         self._add_decay_and_gate(rngs)
         self.norm = RMSNorm(self.value_dim, epsilon=epsilon, dtype=dtype, param_dtype=param_dtype)
         self.out_proj = self._projection(rngs, value_width, features)
+        self.preview_weights: DeltaPreview | None = nnx.data(None)
+
+    def add_preview(self, decay_history: bool = False) -> None:
+        """Adds the weights that `preview` needs, in place.
+
+        Args:
+            decay_history: whether a row's read of the state is multiplied by its own decay, which
+                must then be one number a head.
+        """
+        check = self._check(".add_preview")
+        if self.preview_weights is not None:
+            raise ValueError(f"{check.op}: the layer has its preview weights already")
+        if check.flag("decay_history", decay_history) and not self._DECAYS_BY_HEAD:
+            check.refuse("decay_history", "be False, since each channel has its own decay", True)
+        self.preview_weights = DeltaPreview(
+            self._all_taps(), self.num_heads, self.key_dim, decay_history, self.param_dtype
+        )
 
     def _add_decay_and_gate(self, rngs: nnx.Rngs) -> None:
         raise NotImplementedError
@@ -136,34 +157,78 @@ class _DeltaMixer(Mixer):
     def _recur(
         self, x: jax.Array, cache: DeltaCache | None, segment_ids: jax.Array | None
     ) -> tuple[jax.Array, DeltaCache, DeltaTrail | None]:
-        def convolved(
-            y: jax.Array, taps: nnx.Param, inputs: jax.Array | None
-        ) -> tuple[jax.Array, jax.Array]:
-            return causal_conv1d(
-                y, taps[...], activation="silu", state=inputs, segment_ids=segment_ids
-            )
-
         state, *conv_states = cache or (None,) * 4
-        projected = (self.q_proj(x), self.k_proj(x), self.v_proj(x))
-        taps = (self.q_conv, self.k_conv, self.v_conv)
-        flat, last_inputs = zip(*map(convolved, projected, taps, conv_states), strict=True)
-        q, k, v = map(split_heads, flat, (self.key_dim, self.key_dim, self.value_dim))
-        g = self._log_decay(x)
-        beta = jax.nn.sigmoid(self.beta_proj(x).astype(jnp.float32))
-        beta = 2 * beta if self.negative_eigenvalues else beta
+        projected = self._project(x)
+        (q, k, v), last_inputs = self._convolve(projected, conv_states, segment_ids)
+        g, beta = self._log_decay(x), self._beta(x)
         heads, state = gated_delta_rule(
             q, k, v, g, beta, initial_state=state, segment_ids=segment_ids, l2norm_qk=True
         )
+        trail = cache and DeltaTrail(cache, projected, k, v, g, beta)
+        return self._output(heads, x), DeltaCache(state, *last_inputs), trail
+
+    def _preview(self, x: jax.Array, cache: DeltaCache, valid: jax.Array) -> jax.Array:
+        preview = self._preview_weights()
+        flat = preview.convolve(self._project(x), self._all_taps(), cache[1:], valid)
+        unused = jnp.zeros((*x.shape[:2], self.num_heads), jnp.float32)
+        g = self._log_decay(x) if preview.decay_history else unused
+        return self._output(preview.mix(self._split(flat), g, cache.state, valid), x)
+
+    def _mix_copies(self, x: jax.Array, blocks: Blocks) -> jax.Array:
+        preview = self._preview_weights()
+        clean, noisy = zip(*map(copies, self._project(x)), strict=True)
+        before = [blocks.preceding(y, self.conv_size - 1) for y in clean]
+        apart = [blocks.apart(y) for y in noisy]
+        flat = preview.convolve(apart, self._all_taps(), before, blocks.valid_apart)
+        noisy_qkv = self._split([blocks.together(y) for y in flat])
+        qkv, _ = self._convolve(clean, (None,) * 3, blocks.segment_ids)
+        (g, noisy_g), (beta, _) = copies(self._log_decay(x)), copies(self._beta(x))
+        heads = preview.mix_copies((*qkv, g, beta), noisy_qkv, noisy_g, blocks)
+        return self._output(jnp.concatenate(heads), x)
+
+    def _preview_weights(self) -> DeltaPreview:
+        if self.preview_weights is None:
+            raise ValueError(f"{type(self).__name__}.preview: call add_preview first")
+        return self.preview_weights
+
+    def _project(self, x: jax.Array) -> tuple[jax.Array, ...]:
+        return self.q_proj(x), self.k_proj(x), self.v_proj(x)
+
+    def _all_taps(self) -> tuple[jax.Array, ...]:
+        return self.q_conv[...], self.k_conv[...], self.v_conv[...]
+
+    def _convolve(
+        self,
+        projected: Sequence[jax.Array],
+        states: Sequence[jax.Array | None],
+        segment_ids: jax.Array | None,
+    ) -> tuple[list[jax.Array], Sequence[jax.Array]]:
+        """The heads of queries, keys and values, and each convolution's last inputs."""
+        results = [
+            causal_conv1d(y, taps, activation="silu", state=state, segment_ids=segment_ids)
+            for y, taps, state in zip(projected, self._all_taps(), states, strict=True)
+        ]
+        flat, last_inputs = zip(*results, strict=True)
+        return self._split(flat), last_inputs
+
+    def _split(self, flat: Sequence[jax.Array]) -> list[jax.Array]:
+        return list(map(split_heads, flat, (self.key_dim, self.key_dim, self.value_dim)))
+
+    def _beta(self, x: jax.Array) -> jax.Array:
+        beta = jax.nn.sigmoid(self.beta_proj(x).astype(jnp.float32))
+        return 2 * beta if self.negative_eigenvalues else beta
+
+    def _output(self, heads: jax.Array, x: jax.Array) -> jax.Array:
         gate = split_heads(self._gate(x), self.value_dim)
         heads = self.norm(heads, gate=gate, gate_activation=self._GATE_ACTIVATION)
-        trail = cache and DeltaTrail(cache, projected, k, v, g, beta)
-        return self.out_proj(merge_heads(heads)), DeltaCache(state, *last_inputs), trail
+        return self.out_proj(merge_heads(heads))
 
 
 class GatedDeltaNet(_DeltaMixer):
     """The linear mixer of Qwen3.5 and Olmo Hybrid: one decay a head, and a SiLU output gate."""
 
     _GATE_ACTIVATION = "silu"
+    _DECAYS_BY_HEAD = True
 
     def _add_decay_and_gate(self, rngs: nnx.Rngs) -> None:
         self.decay_proj = self._projection(rngs, self.features, self.num_heads)
@@ -184,6 +249,7 @@ class KimiDeltaAttention(_DeltaMixer):
     """
 
     _GATE_ACTIVATION = "sigmoid"
+    _DECAYS_BY_HEAD = False
 
     def _add_decay_and_gate(self, rngs: nnx.Rngs) -> None:
         rank = self.value_dim

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_metal_ops.nn._blocks import Blocks, copies
 from jax_metal_ops.nn._mixer import Mixer
 from jax_metal_ops.ops.conv import gated_short_conv
+from jax_metal_ops.reference.preview_conv import hide
 
 
 class ShortConvCache(NamedTuple):
@@ -57,11 +59,27 @@ class ShortConv(Mixer):
     def _recur(
         self, x: jax.Array, cache: ShortConvCache | None, segment_ids: jax.Array | None
     ) -> tuple[jax.Array, ShortConvCache, ShortConvTrail | None]:
-        projected, inputs = self.in_proj(x), cache and cache.inputs
+        projected = self.in_proj(x)
+        y, inputs = self._convolve(projected, cache and cache.inputs, segment_ids)
+        return self.out_proj(y), ShortConvCache(inputs), cache and ShortConvTrail(cache, projected)
+
+    def _preview(self, x: jax.Array, cache: ShortConvCache, valid: jax.Array) -> jax.Array:
+        return self.out_proj(self._convolve(hide(self.in_proj(x), valid), cache.inputs, None)[0])
+
+    def _mix_copies(self, x: jax.Array, blocks: Blocks) -> jax.Array:
+        clean, noisy = copies(self.in_proj(x))
+        _, before = self._convolve(blocks.preceding(clean, self.conv_size - 1), None, None)
+        noisy, _ = self._convolve(hide(blocks.apart(noisy), blocks.valid_apart), before, None)
+        clean, _ = self._convolve(clean, None, blocks.segment_ids)
+        return self.out_proj(jnp.concatenate([clean, blocks.together(noisy)]))
+
+    def _convolve(
+        self, projected: jax.Array, inputs: jax.Array | None, segment_ids: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
         y, inputs = gated_short_conv(
             projected, self.conv[...], state=inputs, segment_ids=segment_ids
         )
         if self.conv_bias is not None:
             c = projected[..., self.features : 2 * self.features]
             y = (y + c.astype(jnp.float32) * self.conv_bias[...]).astype(y.dtype)
-        return self.out_proj(y), ShortConvCache(inputs), cache and ShortConvTrail(cache, projected)
+        return y, inputs
