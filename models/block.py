@@ -9,6 +9,7 @@ from flax import nnx
 from jax_metal_ops import nn
 from jax_metal_ops.models.config import HybridConfig
 from jax_metal_ops.nn._mixer import Mixer
+from jax_metal_ops.nn._quantization import formats_of, set_formats
 
 
 class Block(nnx.Module):
@@ -30,6 +31,7 @@ class Block(nnx.Module):
         self.mlp_output_norm = build_norm(config, **common) if place == "both" else None
         if config.diffusion_block_size:
             self.add_preview(config)
+        set_formats(self, **formats_of(config))
 
     def add_preview(self, config: HybridConfig) -> None:
         """The other mixers preview with the weights that they have."""

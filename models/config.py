@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jax_metal_ops.nn._quantization import check_quantization
 from jax_metal_ops.nn._settings import Settings
 from jax_metal_ops.nn.attention import OUTPUT_GATES, QK_NORMS
 from jax_metal_ops.nn.moe import SCORINGS, check_groups
@@ -92,6 +93,12 @@ class HybridConfig:
     # Whether a previewed row's read of a "gdn" layer's state is multiplied by its own decay.
     diffusion_decay_history: bool = False
 
+    # Simulated quantisation. Weights take "mxfp8" or "mxfp4", attention's keys and values "mxfp8",
+    # and its queries and keys "mxfp4". `set_quantization` changes these in a model that exists.
+    quantize_weights: str | None = None
+    quantize_kv: str | None = None
+    quantize_qk: str | None = None
+
     @property
     def num_layers(self) -> int:
         return len(self.mixers)
@@ -117,6 +124,7 @@ class HybridConfig:
         self._check_delta(check)
         self._check_experts(check)
         self._check_diffusion(check)
+        check_quantization(check, self)
 
     def _per_layer(self, check: Settings, name: str) -> tuple[Any, ...]:
         """Also stores the entries as a tuple, so that the config can be hashed."""

@@ -26,7 +26,7 @@ from jax_metal_ops.models.recipe import Recipe, fingerprint
 from jax_metal_ops.models.run_folder import CHECKPOINTS, RunFolder, describe_changes
 from jax_metal_ops.models.sharding import Layout
 from jax_metal_ops.models.snapshots import Snapshots
-from jax_metal_ops.models.step import Batch, Carry, Objective, Step
+from jax_metal_ops.models.step import AnyBatch, Carry, Objective, Step
 from jax_metal_ops.nn._settings import Settings
 from jax_metal_ops.runtime.pins import pinned
 
@@ -69,8 +69,8 @@ class Job:
 
     recipe: Recipe
     # Each step's batches, from the first step on. A resumed run skips those that it has used.
-    batches: Iterator[Sequence[Batch]]
-    validation: Sequence[Batch]
+    batches: Iterator[Sequence[AnyBatch]]
+    validation: Sequence[AnyBatch]
     # What else must be the same for a run to be resumed.
     identity: dict[str, Any]
     layout: Layout
@@ -255,7 +255,7 @@ class Loop:
         return Carry(shared("weights"), moments, np.True_)
 
 
-def mean_loss(model: HybridLM, batches: Iterable[Batch], layout: Layout) -> float:
+def mean_loss(model: HybridLM, batches: Iterable[AnyBatch], layout: Layout) -> float:
     """The mean over all the targets of `batches`."""
     objective = Objective(model, layout)
     weights = layout.place(objective.weights, objective.specs)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,16 @@ from jax_metal_ops.optimizer import adamw
 
 # Plain lists of arrays are the cheapest arguments to dispatch.
 Arrays = list[Any]
+
+
+class AnyBatch(Protocol):
+    """A named tuple of arrays, each with the rows first, that knows its own loss."""
+
+    def count_targets(self) -> int: ...
+
+    def count_tokens(self) -> int: ...
+
+    def summed_loss(self, model: HybridLM) -> jax.Array: ...
 
 
 class Batch(NamedTuple):
@@ -38,6 +48,10 @@ class Batch(NamedTuple):
     def count_tokens(self) -> int:
         ids = self.segment_ids
         return self.input_ids.size if ids is None else int((ids >= 0).sum())
+
+    def summed_loss(self, model: HybridLM) -> jax.Array:
+        arguments: Any = self
+        return model.loss(*arguments, reduction="sum")
 
 
 class Carry(NamedTuple):
@@ -69,7 +83,9 @@ class Objective:
             P(),
         )
 
-    def gather(self, weights: Arrays, frozen: Arrays, batch: Batch) -> tuple[Arrays, Arrays, Batch]:
+    def gather(
+        self, weights: Arrays, frozen: Arrays, batch: AnyBatch
+    ) -> tuple[Arrays, Arrays, AnyBatch]:
         gather = self.layout.gather
         return gather(weights, self.specs), gather(frozen, self.frozen_specs), batch
 
@@ -80,13 +96,13 @@ class Objective:
             self._structure, [master.astype(own.dtype) for master, own in pairs]
         )
 
-    def local_loss(self, weights: Arrays, frozen: Arrays, batch: Batch) -> jax.Array:
+    def local_loss(self, weights: Arrays, frozen: Arrays, batch: AnyBatch) -> jax.Array:
         """The sum over one device's targets."""
         others = jax.tree.unflatten(self._frozen_structure, frozen)
         model = nnx.merge(self._graph, self.as_state(weights), *others)
-        return model.loss(**batch._asdict(), reduction="sum")
+        return batch.summed_loss(model)
 
-    def mean_loss(self, weights: Arrays, frozen: Arrays, batches: Iterable[Batch]) -> float:
+    def mean_loss(self, weights: Arrays, frozen: Arrays, batches: Iterable[AnyBatch]) -> float:
         """The mean over all the batches' targets, of weights that have been placed."""
         total, targets = 0.0, 0
         for batch in batches:
@@ -120,7 +136,12 @@ class Step:
         self.start = jax.jit(self._first_carry, out_shardings=self._layout.shardings(carry))
 
     def __call__(
-        self, carry: Carry, frozen: Arrays, batches: Sequence[Batch], rate: float, accumulate: bool
+        self,
+        carry: Carry,
+        frozen: Arrays,
+        batches: Sequence[AnyBatch],
+        rate: float,
+        accumulate: bool,
     ) -> tuple[Carry, jax.Array]:
         """Consumes `carry`. Returns the next, and an array of the loss and the gradient's norm."""
         targets = np.float32(max(sum(batch.count_targets() for batch in batches), 1))
@@ -133,7 +154,7 @@ class Step:
         return self._finish(carry, sums, np.float32(rate))
 
     def whole(
-        self, carry: Carry, frozen: Arrays, batch: Batch, targets: jax.Array, rate: jax.Array
+        self, carry: Carry, frozen: Arrays, batch: AnyBatch, targets: jax.Array, rate: jax.Array
     ) -> tuple[Carry, jax.Array]:
         return self._update(carry, self._gradient(carry.weights, frozen, batch, targets), rate)
 
@@ -143,7 +164,7 @@ class Step:
         return Carry(masters, self._optimizer.init(masters), jnp.ones((), bool))
 
     def _gradient(
-        self, weights: Arrays, frozen: Arrays, batch: Batch, targets: jax.Array
+        self, weights: Arrays, frozen: Arrays, batch: AnyBatch, targets: jax.Array
     ) -> tuple[jax.Array, Arrays]:
         """This batch's share of the mean over the whole step's `targets`, and its gradient."""
         objective, layout = self._objective, self._layout

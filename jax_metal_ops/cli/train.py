@@ -14,7 +14,7 @@ import numpy as np
 from flax import nnx
 
 from jax_metal_ops import models
-from jax_metal_ops.cli import _training
+from jax_metal_ops.cli import _quantization, _training
 from jax_metal_ops.cli._sample import sample_bytes
 from jax_metal_ops.cli._training import add_number as add
 from jax_metal_ops.cli._training import real_number, show, whole_number
@@ -64,6 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of the activations; weights are float32 (default: %(default)s)",
     )
 
+    _quantization.add_flags(parser)
+
     run = parser.add_argument_group("training")
     steps = f"(default: {_TRAINING['steps']}, or {_MAX_PASSES} passes over the text if fewer)"
     add(run, "--steps", positive_int, None, steps)
@@ -92,6 +94,7 @@ def _run(arguments: argparse.Namespace) -> None:
         _training.running_on(device, arguments.implementation),
         RunFolder(arguments.out, arguments.resume) as folder,
     ):
+        config = dataclasses.replace(config, **_quantization.chosen(arguments))
         model = _initial_model(config, arguments.dtype, arguments.seed, device)
         size = sum(weight.size for weight in jax.tree.leaves(nnx.state(model, nnx.Param)))
         show(f"model: {size:,} weights, {' '.join(config.mixers)}, {arguments.dtype}")

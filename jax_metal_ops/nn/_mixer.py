@@ -117,7 +117,7 @@ class Mixer(nnx.Module):
         return hide(self._preview(hide(x, valid), cache, valid), valid)
 
     def over_copies(self, x: jax.Array, blocks: Blocks) -> jax.Array:
-        """For training: mixes clean rows causally, and previews each block of their noisy copies."""
+        """For training: mixes clean rows causally, and previews each block of the noisy ones."""
         x, segment_ids = self._inputs(self._check(".over_copies"), x, blocks.both_segment_ids)
         return zero_padding(self._mix_copies(x, blocks), segment_ids)
 

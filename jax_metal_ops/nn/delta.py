@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jax_metal_ops.nn._blocks import Blocks, copies
 from jax_metal_ops.nn._delta_preview import DeltaPreview
 from jax_metal_ops.nn._mixer import Mixer, merge_heads, split_heads
+from jax_metal_ops.nn._quantization import set_formats
 from jax_metal_ops.nn.layers import RMSNorm
 from jax_metal_ops.ops.conv import causal_conv1d
 from jax_metal_ops.ops.delta_rule import gated_delta_rule
@@ -72,6 +73,7 @@ class _DeltaMixer(Mixer):
         conv_size: int = 4,
         negative_eigenvalues: bool = False,
         epsilon: float = 1e-6,
+        quantize_weights: str | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
@@ -111,6 +113,7 @@ class _DeltaMixer(Mixer):
         self.norm = RMSNorm(self.value_dim, epsilon=epsilon, dtype=dtype, param_dtype=param_dtype)
         self.out_proj = self._projection(rngs, value_width, features)
         self.preview_weights: DeltaPreview | None = nnx.data(None)
+        set_formats(self, quantize_weights=quantize_weights)
 
     def add_preview(self, decay_history: bool = False) -> None:
         """Adds the weights that `preview` needs, in place.

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from jax_metal_ops.nn._blocks import Blocks, copies
 from jax_metal_ops.nn._mixer import Mixer
+from jax_metal_ops.nn._quantization import set_formats
 from jax_metal_ops.ops.conv import gated_short_conv
 from jax_metal_ops.reference.preview_conv import hide
 
@@ -42,6 +43,7 @@ class ShortConv(Mixer):
         *,
         conv_size: int = 3,
         use_bias: bool = False,
+        quantize_weights: str | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
@@ -52,6 +54,7 @@ class ShortConv(Mixer):
         self.conv = self._taps(rngs, features, conv_size)
         self.conv_bias = nnx.Param(jnp.zeros(features, self.param_dtype)) if use_bias else None
         self.out_proj = self._projection(rngs, features, features, use_bias)
+        set_formats(self, quantize_weights=quantize_weights)
 
     def _empty_cache(self, batch: int, max_length: int) -> ShortConvCache:
         return ShortConvCache(self._empty_conv_state(batch, self.conv))
