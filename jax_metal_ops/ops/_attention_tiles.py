@@ -1,15 +1,20 @@
 """Tile sizes for the attention kernels. shaders/lib/attention_rows.h says what each one means."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from jax_metal_ops.ops._launch import LANES, ceil_div, round_up
+from jax_metal_ops.runtime.tuning import Tunable, Tuned
 
 # "few" is the forward pass for a few queries. "key" is the gradient of keys and values.
 Pass = Literal["forward", "few", "query", "key"]
 
 _FRAGMENT = 16
 _THREADGROUP_BYTES = 32 * 1024
+# `bench --tune` measures these passes at these widths, and its winners serve no others.
+TUNED_PASSES: tuple[Pass, ...] = ("forward", "query", "key")
+TUNED_WIDTHS = (64, 128, 256)
 
 
 @dataclass(frozen=True)
@@ -80,8 +85,38 @@ def whole_fragments(width: int) -> int:
     return round_up(width, _FRAGMENT)
 
 
-def choose_tiles(gpu: str, kind: Pass, width: int, itemsize: int, has_options: bool) -> Tiles:
+def choose_tiles(
+    gpu: str, kind: Pass, width: int, itemsize: int, has_options: bool, tuned: Tuned = ()
+) -> Tiles:
     """`has_options` says that each logit needs more registers: a bias, a mask or a cap."""
+    if has_options:
+        return _default_tiles(gpu, kind, width, itemsize, has_options)
+    return tunable_tiles(gpu, kind, width, itemsize).choose(tuned)
+
+
+def tunable_tiles(gpu: str, kind: Pass, width: int, itemsize: int) -> Tunable[Tiles]:
+    name = f"attention-{width} {kind}, {8 * itemsize}-bit"
+    return Tunable(name, _default_tiles(gpu, kind, width, itemsize, False), _neighbours)
+
+
+def _neighbours(tiles: Tiles) -> Iterator[Tiles]:
+    """Each has one size halved or doubled. `fit_memory` keeps them all within Apple's limit."""
+    allowed = {
+        "rows": (16, 32),
+        "simdgroups": (2, 4, 8),
+        "step": (16, 32, 64),
+        "columns": (64, 128, 256),
+        "held": (32, 64, 128, 256),
+        "buffers": (1, 2),
+        "resident_groups": (1, 2, 4) if tiles.resident_groups > 1 else (),
+    }
+    for size, values in allowed.items():
+        now = getattr(tiles, size)
+        changes: list[dict[str, Any]] = [{size: n} for n in (now // 2, now * 2) if n in values]
+        yield from (replace(tiles, **change) for change in changes)
+
+
+def _default_tiles(gpu: str, kind: Pass, width: int, itemsize: int, has_options: bool) -> Tiles:
     table = (_NVIDIA if gpu == "nvidia" else _APPLE)[kind]
     tiles = table[min(widest for widest in table if widest >= width)]
     if has_options or itemsize == 4:
