@@ -5,6 +5,7 @@ from jax_metal_ops.models.cache import Cache
 from jax_metal_ops.models.checkpoints import load_pretrained, save_pretrained
 from jax_metal_ops.models.config import HybridConfig
 from jax_metal_ops.models.deciding import Decision, decide, decide_all
+from jax_metal_ops.models.diffusion import add_diffusion
 from jax_metal_ops.models.finetuning import evaluate, finetune
 from jax_metal_ops.models.generation import generate, stream_generate
 from jax_metal_ops.models.hybrid import HybridLM
@@ -30,6 +31,7 @@ __all__ = [
     "QuestionRows",
     "StepReport",
     "Tokenizer",
+    "add_diffusion",
     "add_lora",
     "byte_tokenizer",
     "decide",
