@@ -12,10 +12,13 @@ import numpy as np
 
 from jax_metal_ops.models._extra import require
 from jax_metal_ops.models._replace import replace_files
-from jax_metal_ops.models.checkpoints import Tensor, tensor_map
+from jax_metal_ops.models.checkpoints import Tensor, quantization, tensor_map
+from jax_metal_ops.models.checkpoints.families import read_config
 from jax_metal_ops.models.checkpoints.source import read_json, resolve_folder
 from jax_metal_ops.models.hybrid import HybridLM
 from jax_metal_ops.models.lora import ModulePath, adapted, projections
+from jax_metal_ops.models.quantization import change_formats
+from jax_metal_ops.nn._quantization import formats_of
 from jax_metal_ops.nn._settings import Settings
 from jax_metal_ops.nn.layers import LowRank
 
@@ -29,7 +32,7 @@ _RENAMINGS = {
     r"\.block_sparse_moe\.": ".mlp.",
     r"\.self_attn\.(?=f_[ab]_proj)": ".self_attn.forget_gate.",
 }
-_FOLLOWED = {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"}
+_FOLLOWED = {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", quantization.KEY}
 # These describe the file, choose what to adapt (which its tensors show), or affect only training.
 _IMMATERIAL = {
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode"),
@@ -52,7 +55,8 @@ def save_adapter(
     """Writes the model's adapter as `adapter_config.json` and `adapter_model.safetensors`.
 
     Projections that are one tensor in the checkpoint become one adapter, whose rank is the sum of
-    theirs. An interrupted save never leaves parts of two adapters.
+    theirs. The model's quantisation is recorded. An interrupted save never leaves parts of two
+    adapters.
 
     Args:
         overwrite: whether to replace an adapter that is in `folder`. Other files always stay.
@@ -92,6 +96,11 @@ def save_adapter(
         "rank_pattern": {pattern: pair[0] for pattern, pair in others.items()},
         "alpha_pattern": {pattern: pair[1] for pattern, pair in others.items()},
     }
+    formats = formats_of(model.config)
+    # Having switched the base model's quantisation off is part of the adapter too.
+    base = formats_of(read_config(model.origin.config)) if model.origin else {}
+    if any(formats.values()) or any(base.values()):
+        config[quantization.KEY] = formats
     files = {
         CONFIG: (json.dumps(config, indent=2) + "\n").encode(),
         WEIGHTS: require("safetensors.numpy").save(arrays, metadata={"format": "pt"}),
@@ -104,8 +113,8 @@ def load_adapter(
 ) -> None:
     """Adds an adapter that `save_adapter` or PEFT wrote to the model, in place, as float32.
 
-    An option or tensor that the model could not follow exactly is refused by name, and the model
-    is then unchanged.
+    The model takes the quantisation that the adapter records, if any. An option or tensor that
+    the model could not follow exactly is refused by name, and the model is then unchanged.
     """
     modules, layers = _modules(model, "load_adapter"), projections(model)
     if any(layer.lora is not None for layer in layers.values()):
@@ -131,6 +140,8 @@ def load_adapter(
                     "Was the adapter made for another model?"
                 )
         updates |= _split(tensor, halves["A"], halves["B"], scale)
+    if formats := quantization.read_formats(config, str(folder / CONFIG)):
+        change_formats(model, formats)
     for path, update in updates.items():
         layers[path].lora = update
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jax_metal_ops.nn._quantization import ROUTING
@@ -52,11 +53,15 @@ def add_lora(
 def merge_lora(model: nnx.Module) -> None:
     """Adds each adapter to its projection's kernel and removes it, in place.
 
-    The sum is formed in float32 and rounded once to the kernel's dtype.
+    The sum is formed in float32 and rounded once to the kernel's dtype. A quantised
+    projection keeps the values that it computes with.
     """
     for layer in adapted(model, "merge_lora").values():
         assert layer.lora is not None
-        layer.kernel.set_value(layer.lora.added_to(layer.kernel[...]))
+        total, dtype = layer.lora.added_to(layer.kernel[...]), layer.kernel.dtype
+        rounds_twice = layer.quantize_weights is not None and dtype != total.dtype
+        merged = _rounded_to_odd(total, dtype) if rounds_twice else total.astype(dtype)
+        layer.kernel.set_value(merged)
         layer.lora = nnx.data(None)
 
 
@@ -76,6 +81,18 @@ def adapted(model: nnx.Module, caller: str) -> dict[ModulePath, Linear]:
 
 def dotted(path: ModulePath) -> str:
     return ".".join(map(str, path))
+
+
+def _rounded_to_odd(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """To 16 bits. An inexact result is odd, so it is never a tie of a narrower format.
+
+    Rounding it further therefore gives what rounding `x` would. This is not jitted, since XLA may
+    drop a conversion that is undone.
+    """
+    nearest = x.astype(dtype)
+    widened = nearest.astype(x.dtype)
+    truncated = jax.lax.bitcast_convert_type(nearest, jnp.uint16) - (abs(widened) > abs(x))
+    return jax.lax.bitcast_convert_type(truncated | (widened != x), dtype)
 
 
 def _choose(

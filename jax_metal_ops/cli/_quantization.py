@@ -3,8 +3,11 @@
 import argparse
 from typing import Any
 
-from jax_metal_ops.nn._quantization import FORMATS
+from jax_metal_ops.cli._training import show
+from jax_metal_ops.models.config import HybridConfig
+from jax_metal_ops.nn._quantization import FORMATS, formats_of
 
+AS_SAVED = "what the adapter or model was saved with"
 _OFF = "none"
 _ROUNDS = {
     "quantize_weights": "the kernels of the mixers and MLPs",
@@ -24,3 +27,11 @@ def chosen(arguments: argparse.Namespace) -> dict[str, Any]:
     """The config's options for the flags that were given."""
     given = {option: word for option in FORMATS if (word := getattr(arguments, option))}
     return {option: None if word == _OFF else word for option, word in given.items()}
+
+
+def show_formats(config: HybridConfig) -> None:
+    formats = formats_of(config).items()
+    if used := [
+        f"{option.removeprefix('quantize_')} in {word}" for option, word in formats if word
+    ]:
+        show(f"quantised: {', '.join(used)}")

@@ -5,16 +5,18 @@ import dataclasses
 import json
 import math
 
-from jax_metal_ops.cli import _pretrained, _training
+from jax_metal_ops.cli import _pretrained, _quantization, _training
 from jax_metal_ops.cli._training import counted
 from jax_metal_ops.cli.usage import resolve_implementation
 from jax_metal_ops.models import evaluate, load_pretrained, load_tokenizer
+from jax_metal_ops.models.quantization import change_formats
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _pretrained.add_flags(parser, evaluate.__kwdefaults__, "float32")
     parser.add_argument("--adapter", metavar="FOLDER", help="a LoRA adapter to load on top")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    _quantization.add_flags(parser, _quantization.AS_SAVED)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -27,6 +29,7 @@ def _run(arguments: argparse.Namespace) -> None:
     with _training.running_on(device, arguments.implementation), _pretrained.plain_warnings():
         name, revision = arguments.model, arguments.revision
         model = load_pretrained(name, arguments.dtype, arguments.adapter, revision)
+        change_formats(model, _quantization.chosen(arguments))
         tokenizer = load_tokenizer(name, revision)
         result = evaluate(model, tokenizer, arguments.data, **_pretrained.data_options(arguments))
     if not math.isfinite(result.perplexity):
@@ -34,6 +37,7 @@ def _run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(dataclasses.asdict(result)))
     else:
+        _quantization.show_formats(model.config)
         print(f"data: {counted(result.targets, 'target')} in {counted(result.examples, 'example')}")
         print(f"loss: {result.loss:.4f} nats a token")
         print(f"perplexity: {result.perplexity:.2f}")

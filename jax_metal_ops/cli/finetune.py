@@ -9,7 +9,7 @@ import jax
 from flax import nnx
 
 from jax_metal_ops import models
-from jax_metal_ops.cli import _pretrained, _training
+from jax_metal_ops.cli import _pretrained, _quantization, _training
 from jax_metal_ops.cli._training import add_number as add
 from jax_metal_ops.cli._training import counted, real_number, show
 from jax_metal_ops.cli.usage import UsageError, positive_int, resolve_implementation
@@ -21,7 +21,9 @@ from jax_metal_ops.models.finetuning import (
     finetune,
 )
 from jax_metal_ops.models.loop import History
+from jax_metal_ops.models.quantization import change_formats
 from jax_metal_ops.models.run_folder import RunFolder
+from jax_metal_ops.nn._quantization import formats_of
 
 _DEFAULTS: Any = finetune.__kwdefaults__
 _RANK = 8
@@ -41,6 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     trained.add_argument("--adapter", metavar="FOLDER", help="go on training this adapter")
     trained.add_argument("--merge", action="store_true", help="also save the merged model")
     trained.add_argument("--full", action="store_true", help="train all weights, with no adapter")
+
+    _quantization.add_flags(parser, _quantization.AS_SAVED)
 
     run = parser.add_argument_group("training")
     length = run.add_mutually_exclusive_group()
@@ -97,6 +101,7 @@ def _run(arguments: argparse.Namespace) -> None:
             implementation=implementation,
             dtype=arguments.dtype,
             model=arguments.model,
+            **formats_of(model.config),
             training=dataclasses.asdict(start.recipe),
             examples=start.training.examples,
             warnings=start.training.warnings(),
@@ -112,6 +117,7 @@ def _refuse_together(arguments: argparse.Namespace, flag: str, *others: str) -> 
 def _load(arguments: argparse.Namespace) -> Any:
     name, adapter, revision = arguments.model, arguments.adapter, arguments.revision
     model = models.load_pretrained(name, arguments.dtype, adapter, revision)
+    change_formats(model, _quantization.chosen(arguments))
     if not arguments.full and adapter is None:
         rank, targets = arguments.rank or _RANK, arguments.targets
         alpha = 2 * rank if arguments.alpha is None else arguments.alpha
@@ -131,6 +137,7 @@ def _with_progress(
     def on_start(start: Start) -> None:
         trained = "all" if arguments.full else f"{count(models.LoRAParam):,}"
         show(f"model: {count(nnx.Param):,} weights in {arguments.dtype}, of which {trained} train")
+        _quantization.show_formats(model.config)
         for name, rows in (("training", start.training), ("validation", start.validation)):
             if rows is None:
                 show(f"{name} data: none")

@@ -39,14 +39,14 @@ class LowRank(nnx.Module):
         return linear(linear(x, self.a[...]) * self.scale, self.b[...])
 
     def added_to(self, kernel: jax.Array) -> jax.Array:
-        """The sum is formed in float32, and rounded once to the kernel's dtype."""
+        """The sum, in float32."""
         return _merged(kernel, self.a[...], self.b[...], self.scale)
 
 
 @jax.jit
 def _merged(kernel: jax.Array, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
     update = jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
-    return (kernel.astype(jnp.float32) + scale * update).astype(kernel.dtype)
+    return kernel.astype(jnp.float32) + scale * update
 
 
 class Linear(nnx.Module):
@@ -92,8 +92,8 @@ class Linear(nnx.Module):
         x = x.astype(activation_dtype(self.dtype, x, kernel))
         if self.quantize_weights is not None:
             # An adapter is rounded with the kernel, so that merging it changes nothing.
-            kernel = kernel if self.lora is None else self.lora.added_to(kernel)
-            rows = round_rows(kernel.T, self.quantize_weights)
+            total = kernel if self.lora is None else self.lora.added_to(kernel)
+            rows = round_rows(total.T, self.quantize_weights).astype(kernel.dtype)
             return linear(x, rows, optional_value(self.bias), transpose_kernel=True)
         y = linear(x, kernel, optional_value(self.bias))
         return y if self.lora is None else y + self.lora(x)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
+from jax_metal_ops.models.checkpoints import quantization
 from jax_metal_ops.models.checkpoints.families import native
 from jax_metal_ops.models.checkpoints.folder import matching, staged
 from jax_metal_ops.models.checkpoints.layout import Tensor
@@ -18,6 +19,7 @@ from jax_metal_ops.models.checkpoints.origin import UNUSED, Origin, tensor_map, 
 from jax_metal_ops.models.checkpoints.source import COMPANIONS, CONFIG, read_json
 from jax_metal_ops.models.checkpoints.weights import StoredWeights, write_weights
 from jax_metal_ops.models.hybrid import HybridLM
+from jax_metal_ops.nn._quantization import formats_of
 from jax_metal_ops.nn._settings import Settings
 from jax_metal_ops.nn.moe import SelectionBias
 
@@ -51,7 +53,12 @@ def save_pretrained(
     _check_coverage(model, tensors)
     origin = model.origin
     source = _source_folder(origin) if origin else None
-    config = _config(origin, source, chosen or own) if origin else native.write_config(model.config)
+    if origin is None or origin.family == native.MODEL_TYPE:
+        config = native.write_config(model.config)
+    else:
+        config = _config(origin, source, chosen or own)
+        if any((formats := formats_of(model.config)).values()):
+            config[quantization.KEY] = formats
 
     def arrays() -> Iterator[tuple[str, np.ndarray]]:
         yield from _gather(model, tensors, chosen)
@@ -107,11 +114,11 @@ def _source_folder(origin: Origin) -> Path | None:
 
 
 def _without_extras(config: dict[str, Any]) -> dict[str, Any]:
-    """Less its dtypes, and `auto_map`, which names code that is not copied."""
+    """Less its dtypes, its quantisation, and `auto_map`, which names code that is not copied."""
     return {
         key: _without_extras(value) if key == "text_config" and value else value
         for key, value in config.items()
-        if key not in (*_DTYPE_KEYS, "auto_map")
+        if key not in (*_DTYPE_KEYS, quantization.KEY, "auto_map")
     }
 
 

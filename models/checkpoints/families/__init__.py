@@ -1,5 +1,6 @@
 """The families of checkpoints. Each file reads a config and lays out the tensors."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -15,6 +16,7 @@ from jax_metal_ops.models.checkpoints.families import (
 )
 from jax_metal_ops.models.checkpoints.keys import Keys
 from jax_metal_ops.models.checkpoints.layout import Layout
+from jax_metal_ops.models.checkpoints.quantization import read_formats
 from jax_metal_ops.models.config import HybridConfig
 
 
@@ -47,4 +49,5 @@ def read_config(raw: Mapping[str, Any]) -> HybridConfig:
     for holder in (keys, keys.nested("text_config")):
         if (key := holder.spelled("quantization", "quantization_config")) in holder:
             raise ValueError(f"config.json has {key}, and quantised weights are not supported")
-    return FAMILIES[keys.get("model_type")].read_config(keys)
+    config = FAMILIES[keys.get("model_type")].read_config(keys)
+    return dataclasses.replace(config, **read_formats(raw, "config.json"))
