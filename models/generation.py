@@ -1,14 +1,17 @@
 """Continues prompts: a prefill in chunks, then one compiled step a token over a donated cache."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from numpy.typing import ArrayLike
 
+from jax_metal_ops.models import block_generation
 from jax_metal_ops.models._compile import compile_step
 from jax_metal_ops.models.cache import Cache
 from jax_metal_ops.models.hybrid import HybridLM
@@ -45,6 +48,10 @@ def generate(
     *,
     max_length: int | None = None,
     prefill_chunk: int = 512,
+    mode: str = "plain",
+    block_size: int | None = None,
+    threshold: float | None = None,
+    on_round: Callable[[np.ndarray], None] | None = None,
 ) -> np.ndarray:
     """The new tokens, int32 [B, max_new_tokens], with `pad_id` after a row's stop token.
 
@@ -55,11 +62,20 @@ def generate(
         top_p: of those, among the fewest whose probabilities reach this sum.
         max_length: the cache's room in each row. By default it has what the call needs.
         prefill_chunk: the most tokens of each prompt that run at once, which bounds memory.
+        mode: "plain" is a token a step. A block-diffusion model also has "draft", which gives the
+            same tokens at any temperature, and "denoise", which does not.
+        block_size: the rows of a preview: by default the model's, and 16 at most when drafting.
+        threshold: denoising fixes each token whose probability exceeds this; 0.95 by default.
+        on_round: after each preview, gets how many tokens each row has gained, int32 [B].
     """
     steps = stream_generate(
         *(model, prompts, max_new_tokens, temperature, top_k, top_p, seed, stop_tokens, pad_id),
         max_length=max_length,
         prefill_chunk=prefill_chunk,
+        mode=mode,
+        block_size=block_size,
+        threshold=threshold,
+        on_round=on_round,
     )
     tokens = np.full((len(prompts), max_new_tokens), pad_id, np.int32)  # type: ignore[arg-type]
     for index, step in enumerate(steps):
@@ -80,6 +96,10 @@ def stream_generate(
     *,
     max_length: int | None = None,
     prefill_chunk: int = 512,
+    mode: str = "plain",
+    block_size: int | None = None,
+    threshold: float | None = None,
+    on_round: Callable[[np.ndarray], None] | None = None,
 ) -> Iterator[GenerationStep]:
     """As `generate`, a step at a time. It ends early once every row has stopped."""
     check = Settings("generate")
@@ -93,15 +113,20 @@ def stream_generate(
     key = jax.random.key(check.within("seed", seed, 0, 2**32 - 1))
     stops = [check.within("each of stop_tokens", token, 0) for token in stop_tokens]
     check.within("pad_id", pad_id, -(2**31), 2**31 - 1)
+    rounds = block_generation.checked_rounds(
+        check, model.config, mode, block_size, threshold, on_round
+    )
 
     longest = max(map(len, rows))
     # The last new token is never fed back.
     needed = longest + max(max_new_tokens - 1, 0)
+    # Candidates take room until they are rewound.
+    needed += rounds.width if rounds and mode == "draft" else 0
     if max_length is not None and check.size("max_length", max_length) < needed:
         expected = (
             f"be at least {needed}, for a prompt of {longest} and {max_new_tokens} new tokens"
         )
-        check.refuse("max_length", expected, max_length)
+        check.refuse("max_length", expected + ", and a draft" * (mode == "draft"), max_length)
     room = max_length or _rounded(needed, _SHORTEST_CACHE)
     width = min(check.size("prefill_chunk", prefill_chunk), _rounded(longest, _SHORTEST_CHUNK))
 
@@ -115,6 +140,14 @@ def stream_generate(
         with pinned(weights):
             for ids, segment_ids in _chunks(rows, width):
                 cache, *drawn = advance(cache, weights, ids, segment_ids, key, np.int32(0))
+            if rounds is not None:
+                output = block_generation.Output(len(rows), max_new_tokens, stops, pad_id)
+                passes = block_generation.passes_for(
+                    graph, structure, sampler, rounds.mask_token, implementation_in_use()
+                )
+                made = block_generation.steps(passes, rounds, output, cache, weights, key, drawn)
+                yield from itertools.starmap(GenerationStep, made)
+                return
             for index in range(1, max_new_tokens + 1):
                 tokens, log_probs = jax.device_get(drawn)
                 if np.isnan(log_probs[running]).any():
@@ -152,7 +185,8 @@ def _advance(
     ) -> tuple[Cache, jax.Array, jax.Array]:
         model = nnx.merge(graph, structure.unflatten(weights))
         logits, cache = model.extend(ids, cache, segment_ids, last_only=segment_ids is not None)
-        return cache, *sampler(logits[:, 0], jax.random.fold_in(key, index))
+        tokens, log_probs = sampler.at(logits, key, jnp.full((len(ids), 1), index))
+        return cache, tokens[:, 0], log_probs[:, 0]
 
     return compile_step(advance, donate_argnums=(0,))
 

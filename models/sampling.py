@@ -21,6 +21,24 @@ class Sampler:
         tokens = tokens.astype(jnp.int32)
         return tokens, jnp.take_along_axis(log_probs, tokens[:, None], axis=1)[:, 0]
 
+    def at(
+        self, logits: jax.Array, key: jax.Array, indices: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The same for logits [B,T,V]. A draw's noise depends only on its row and its index [B,T].
+
+        So a token is the same whether it is drawn alone or with its neighbours.
+        """
+        if not self.temperature:
+            tokens, log_probs = self(logits.reshape(indices.size, -1), key)
+            return tokens.reshape(indices.shape), log_probs.reshape(indices.shape)
+
+        def one(logits: jax.Array, index: jax.Array, row: jax.Array) -> tuple[jax.Array, jax.Array]:
+            own_key = jax.random.fold_in(jax.random.fold_in(key, row), index)
+            tokens, log_probs = self(logits[None], own_key)
+            return tokens[0], log_probs[0]
+
+        return jax.vmap(jax.vmap(one, (0, 0, None)))(logits, indices, jnp.arange(len(logits)))
+
     def _draw(self, log_probs: jax.Array, key: jax.Array) -> jax.Array:
         # The best is made zero, so that no temperature can overflow it.
         gaps = log_probs - log_probs.max(axis=1, keepdims=True)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from jax_metal_ops.models.hybrid import HybridLM
 from jax_metal_ops.models.loop import Job, Loop, StepReport, mean_loss
+from jax_metal_ops.models.noise import Noise
 from jax_metal_ops.models.recipe import Recipe, fingerprint
 from jax_metal_ops.models.run_folder import RunFolder, open_folder
 from jax_metal_ops.models.sharding import Layout
@@ -23,6 +24,7 @@ def train(
     model: HybridLM,
     tokens: ArrayLike,
     *,
+    objective: str = "next-token",
     steps: int = 300,
     batch_size: int = 16,
     sequence_length: int = 64,
@@ -47,12 +49,14 @@ def train(
     call ends, however it ends.
 
     Args:
+        objective: "next-token", or "block-diffusion" for `HybridLM.diffusion_loss`, with each
+            window masked at a rate of its own. The validation loss is the objective's too.
         accumulation: how many batches of `batch_size` windows make one step.
         learning_rate: the peak. It is reached after `warmup_steps` (by default a tenth of the
             steps, 100 at most), and falls along a cosine to a tenth.
         weight_decay: applies to weights of two or more axes.
         clip_norm: the largest global norm of a gradient, or None for no clipping.
-        seed: alone decides which windows are drawn.
+        seed: alone decides which windows are drawn, and which tokens are masked.
         validation_tokens: their `validation_loss` is in the last report, and in one of every
             `validate_every`.
         out: a folder for metrics.jsonl, and for a checkpoint every `checkpoint_every` steps, at
@@ -81,18 +85,21 @@ def train(
     ).checked(check)
     layout = Layout(check, mesh, shard_weights)
     layout.check_batch_size(batch_size)
+    noise = Noise(check, objective, model.config)
     tokens = _checked_tokens(check, "tokens", model, tokens, sequence_length)
+    noise.check_text("tokens", tokens)
     validation = []
     if validation_tokens is not None:
         held_out = _checked_tokens(
             check, "validation_tokens", model, validation_tokens, sequence_length
         )
+        noise.check_text("validation_tokens", held_out)
         validation = _even_sample(held_out, batch_size, sequence_length, _VALIDATION_TOKENS, layout)
     job = Job(
         recipe=recipe,
-        batches=_random_windows(tokens, recipe),
-        validation=validation,
-        identity={"data": f"{len(tokens)} tokens, {fingerprint([tokens])}"},
+        batches=noise.training(_random_windows(tokens, recipe), recipe.seed),
+        validation=noise.validation(validation),
+        identity={"data": f"{len(tokens)} tokens, {fingerprint([tokens])}", "objective": objective},
         layout=layout,
         checkpoint_every=check.size("checkpoint_every", checkpoint_every),
         validate_every=check.optional_size("validate_every", validate_every),
@@ -106,14 +113,15 @@ def validation_loss(
     model: HybridLM,
     tokens: ArrayLike,
     *,
+    objective: str = "next-token",
     batch_size: int = 16,
     sequence_length: int = 64,
     max_tokens: int = _VALIDATION_TOKENS,
 ) -> float:
     """The mean loss, in nats a token, on evenly spaced windows of `tokens` that do not overlap.
 
-    It reads `max_tokens` at most, or one window if that is longer. Nothing is random, and
-    `batch_size` does not change which windows are read.
+    It reads `max_tokens` at most, or one window if that is longer. Any noise is always the same,
+    and `batch_size` does not change which windows are read.
     """
     check = Settings("validation_loss")
     layout = Layout(check)
@@ -121,8 +129,10 @@ def validation_loss(
     check.within("sequence_length", sequence_length, 2)
     check.size("max_tokens", max_tokens)
     tokens = _checked_tokens(check, "tokens", model, tokens, sequence_length)
+    noise = Noise(check, objective, model.config)
+    noise.check_text("tokens", tokens)
     batches = _even_sample(tokens, batch_size, sequence_length, max_tokens, layout)
-    return mean_loss(model, batches, layout)
+    return mean_loss(model, noise.validation(batches), layout)
 
 
 def _checked_tokens(

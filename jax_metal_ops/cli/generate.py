@@ -4,6 +4,7 @@ import argparse
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 
@@ -15,6 +16,7 @@ from jax_metal_ops.cli.usage import (
     resolve_implementation,
 )
 from jax_metal_ops.models import Tokenizer, load_pretrained, load_tokenizer, stream_generate
+from jax_metal_ops.models.block_generation import MODES
 from jax_metal_ops.runtime.choice import default_implementation
 from jax_metal_ops.testing.compare import BOUNDS, device_for
 
@@ -36,6 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--stop", action="append", default=[], metavar="TEXT", help="end before this text")
     add("--dtype", choices=BOUNDS, default="float32", help="default: float32")
     add_implementation_flag(parser)
+    add = parser.add_argument_group("block-diffusion models").add_argument
+    about = "draft writes the same text as plain, the default, in fewer rounds; denoise does not"
+    add("--mode", choices=MODES, default="plain", help=about)
+    about = "tokens a preview (default: the model's, and 16 at most for a draft)"
+    add("--block-size", type=positive_int, metavar="N", help=about)
+    about = "denoise fixes each token that is likelier than this (default: 0.95)"
+    add("--threshold", type=float, metavar="P", help=about)
 
 
 def _prompt_ids(arguments: argparse.Namespace, tokenizer: Tokenizer) -> list[int]:
@@ -66,10 +75,26 @@ def until_stop(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
     yield held
 
 
+def _speed(rounds: Sequence[tuple[float, int]]) -> str:
+    """From each round's end and its tokens. The first two are mostly compilation."""
+    tokens = sum(gained for _, gained in rounds[2:])
+    return f", {tokens / (rounds[-1][0] - rounds[1][0]):.1f} a second" if tokens else ""
+
+
 def run(arguments: argparse.Namespace) -> int:
     implementation = resolve_implementation(arguments.implementation)
     if "" in arguments.stop:
         raise UsageError("--stop must not be empty")
+    if arguments.block_size is not None and arguments.mode == "plain":
+        raise UsageError("--block-size needs --mode denoise or --mode draft")
+    if arguments.threshold is not None and arguments.mode != "denoise":
+        raise UsageError("--threshold needs --mode denoise")
+    # The time at the end of each round, and the tokens that it gained.
+    rounds: list[tuple[float, int]] = []
+
+    def on_round(gained: Any) -> None:
+        rounds.append((time.perf_counter(), int(gained[0])))
+
     with (
         default_implementation(arguments.implementation),
         jax.default_device(device_for(implementation)),
@@ -80,6 +105,11 @@ def run(arguments: argparse.Namespace) -> int:
             model = load_pretrained(
                 arguments.model, arguments.dtype, arguments.adapter, arguments.revision
             )
+            if arguments.mode != "plain" and not model.config.diffusion_block_size:
+                raise UsageError(
+                    f"--mode {arguments.mode} needs a block-diffusion model, such as "
+                    "`train --objective block-diffusion` makes"
+                )
             steps = stream_generate(
                 model,
                 [ids],
@@ -89,6 +119,10 @@ def run(arguments: argparse.Namespace) -> int:
                 arguments.top_p,
                 arguments.seed,
                 tokenizer.stop_tokens,
+                mode=arguments.mode,
+                block_size=arguments.block_size,
+                threshold=arguments.threshold,
+                on_round=None if arguments.mode == "plain" else on_round,
             )
         except (ImportError, OSError, TypeError, ValueError) as error:
             raise UsageError(str(error)) from None
@@ -111,8 +145,9 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"\njax-metal-ops: {error}", file=sys.stderr)
             return 1
     print()
-    # The first two steps are mostly compilation.
-    speed = f", {(len(times) - 2) / (times[-1] - times[1]):.1f} a second" if times[2:] else ""
+    speed = _speed(rounds or [(moment, 1) for moment in times])
+    if rounds:
+        speed = f", {sum(gained for _, gained in rounds) / len(rounds):.2f} a round{speed}"
     print(
         f"{len(ids)} prompt tokens, {len(times)} new{speed}, on {implementation}", file=sys.stderr
     )

@@ -26,7 +26,9 @@ from jax_metal_ops.cli.usage import (
 )
 from jax_metal_ops.models import HybridConfig, HybridLM, read_text, train
 from jax_metal_ops.models._extra import require
+from jax_metal_ops.models.config import LONGEST_BLOCK
 from jax_metal_ops.models.config import MIXERS as _ALL_MIXERS
+from jax_metal_ops.models.noise import OBJECTIVES
 from jax_metal_ops.models.run_folder import RunFolder
 from jax_metal_ops.models.tokenizer import byte_tokenizer
 
@@ -37,6 +39,9 @@ _MODEL = HybridConfig()
 _TRAINING: Any = train.__kwdefaults__
 # Beyond this many passes over a short text, a model learns it by heart and validates worse.
 _MAX_PASSES = 8
+# UTF-8 never uses this byte.
+_MASK_BYTE = 0xFF
+_BLOCK_SIZE = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,6 +72,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _quantization.add_flags(parser)
 
     run = parser.add_argument_group("training")
+    run.add_argument(
+        "--objective",
+        choices=OBJECTIVES,
+        default=_TRAINING["objective"],
+        help="block-diffusion also learns to fill in masked blocks (default: %(default)s)",
+    )
+    add(run, "--block-size", positive_int, None, f"bytes in such a block (default: {_BLOCK_SIZE})")
     steps = f"(default: {_TRAINING['steps']}, or {_MAX_PASSES} passes over the text if fewer)"
     add(run, "--steps", positive_int, None, steps)
     add(run, "--batch-size", positive_int, _TRAINING["batch_size"], "windows of text a step")
@@ -81,9 +93,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _run(arguments: argparse.Namespace) -> None:
     options = _training.loop_options(arguments)
+    diffusion = _diffusion_settings(arguments)
     training, held_out = _read_and_split(arguments)
     steps = _steps(arguments, len(training))
     options |= {"steps": steps, "sequence_length": arguments.sequence_length}
+    options["objective"] = arguments.objective
     _training.join_processes(arguments)
     implementation = resolve_implementation(arguments.implementation)
     device = _training.device_of(implementation)
@@ -94,7 +108,7 @@ def _run(arguments: argparse.Namespace) -> None:
         _training.running_on(device, arguments.implementation),
         RunFolder(arguments.out, arguments.resume) as folder,
     ):
-        config = dataclasses.replace(config, **_quantization.chosen(arguments))
+        config = dataclasses.replace(config, **diffusion, **_quantization.chosen(arguments))
         model = _initial_model(config, arguments.dtype, arguments.seed, device)
         size = sum(weight.size for weight in jax.tree.leaves(nnx.state(model, nnx.Param)))
         show(f"model: {size:,} weights, {' '.join(config.mixers)}, {arguments.dtype}")
@@ -150,6 +164,22 @@ def _pattern(text: str) -> list[str]:
     return names
 
 
+def _diffusion_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    if arguments.objective != "block-diffusion":
+        if arguments.block_size is not None:
+            raise UsageError("--block-size needs --objective block-diffusion")
+        return {}
+    size = arguments.block_size or _BLOCK_SIZE
+    if not 2 <= size <= LONGEST_BLOCK:
+        raise UsageError(f"--block-size must be 2 to {LONGEST_BLOCK}, got {size}")
+    if size >= arguments.sequence_length:
+        raise UsageError(
+            f"--sequence-length {arguments.sequence_length} must exceed --block-size {size}, "
+            "or no block has a history to learn from"
+        )
+    return {"diffusion_block_size": size, "diffusion_mask_token": _MASK_BYTE}
+
+
 def _read_and_split(arguments: argparse.Namespace) -> tuple[np.ndarray, np.ndarray]:
     """The text as UTF-8 bytes. Its last tenth is held out, and at least one window."""
     if arguments.data is None and arguments.encoding is not None:
@@ -185,7 +215,8 @@ def _config(arguments: argparse.Namespace, memory: int) -> HybridConfig:
         raise UsageError(f"--mixers names {len(pattern)} layers, but --num-layers is {layers}")
 
     # A lower bound: weights, gradients and two moments, and what the backward pass must keep.
-    tokens = arguments.batch_size * arguments.sequence_length
+    copies = 2 if arguments.objective == "block-diffusion" else 1
+    tokens = copies * arguments.batch_size * arguments.sequence_length
     activations = tokens * (6 * width + 2 * mlp_size) * jnp.dtype(arguments.dtype).itemsize
     needed = layers * (16 * width * (4 * width + 3 * mlp_size) + activations)
     if needed > memory:

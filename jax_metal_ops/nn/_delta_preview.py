@@ -70,8 +70,11 @@ class DeltaPreview(nnx.Module):
             history *= jnp.exp(g)[..., None]
 
         width, valid = q.shape[3], blocks.valid_apart
-        q, k = (rms_norm(x, eps=L2NORM_EPSILON / width) for x in (q, k))
-        q = jnp.repeat(q, v.shape[2] // q.shape[2], axis=2)
+        # Of length width**0.5, and one for each value head.
+        q, k = (
+            jnp.repeat(rms_norm(x, eps=L2NORM_EPSILON / width), v.shape[2] // x.shape[2], axis=2)
+            for x in (q, k)
+        )
         q = (q * self.logit_scale[...].astype(jnp.float32)[:, None]).astype(k.dtype)
         q, k, v = map(blocks.apart, (q, k, v))
         own, own_logit = dot_product_attention(
