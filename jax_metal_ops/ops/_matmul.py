@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jax_metal_ops.ops._arguments import Arguments
-from jax_metal_ops.ops._launch import LANES, ceil_div, pack_width
+from jax_metal_ops.ops._launch import LANES, ceil_div, pack_width, round_up
 from jax_metal_ops.runtime.plan import Buffer, Plan
 from jax_metal_ops.runtime.shader import Shader
 
@@ -20,6 +20,8 @@ MAX_LENGTH = 2**30
 CORES = {"apple": 32, "nvidia": 132}
 # A split shorter than this spends more on its partial sums than it saves.
 _SHORTEST_SPLIT = 256
+# Copying an operand costs about as much as this many tiles lose by staging it the slow way.
+_READERS_TO_COPY = 4
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,7 @@ class Products:
         self.plan = plan
         self.dtype = dtype
         self.cores = CORES[plan.target.gpu]
-        self._parts: Buffer | None = None
+        self._scratch: dict[str, Buffer] = {}
 
     def tile(
         self, rows: int, columns: int, inner: int = 0, *, copies: int = 1
@@ -181,9 +183,7 @@ class Products:
         if splits == 1:
             write(out.reshape(1, *out.shape))
             return
-        if self._parts is None or self._parts.size < splits * out.size:
-            self._parts = self.plan.scratch((splits * out.size,), np.float32)
-        parts = front(self._parts, splits, *out.shape)
+        parts = self._reused("parts", np.dtype(np.float32), splits, *out.shape)
         write(parts)
         sum_splits(self.plan, out, parts)
 
@@ -219,6 +219,8 @@ class Products:
         """Leaves the splits of `multiply` apart. With `accumulate`, adds to float32 `parts`."""
         assert parts.dtype == np.float32 or not accumulate
         splits, rows, columns = parts.shape
+        lhs = self._realigned(lhs, readers=ceil_div(columns, tiling.columns), side="lhs")
+        rhs = self._realigned(rhs, readers=ceil_div(rows, tiling.rows), side="rhs")
         bias_dtype = rhs.buffer.dtype if bias is None else bias.dtype
         self.launch(
             "matmul",
@@ -242,3 +244,27 @@ class Products:
                 "accumulate": accumulate,
             },
         )
+
+    def _realigned(self, factor: Factor, readers: int, side: str) -> Factor:
+        """A copy in whole lines of `dtype`, if enough tiles read the factor to repay making it."""
+        source = factor.buffer
+        is_ready = is_aligned(source) and source.dtype == self.dtype
+        if is_ready or readers < _READERS_TO_COPY or not source.size:
+            return factor
+        threads, pack = 128, 8
+        copy = self._reused(side, self.dtype, source.shape[0], round_up(source.shape[1], pack))
+        self.plan.launch(
+            Shader("matmul_realign", In=source.dtype, T=self.dtype, PACK=pack, THREADS=threads),
+            "realign",
+            groups=ceil_div(copy.size, pack * threads),
+            threads=threads,
+            source=source,
+            copy=copy,
+            **extent(source),
+        )
+        return Factor(copy, factor.transposed)
+
+    def _reused(self, purpose: str, dtype: np.dtype, *shape: int) -> Buffer:
+        if purpose not in self._scratch or self._scratch[purpose].size < math.prod(shape):
+            self._scratch[purpose] = self.plan.scratch((math.prod(shape),), dtype)
+        return front(self._scratch[purpose], *shape)
