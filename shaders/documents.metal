@@ -4,17 +4,19 @@
 #include "lib/common.h"
 #include "lib/span.h"
 
+// Of some tokens: the last start and first end of a run of ids, and where the real ones lie.
+struct Marks {
+  int last_start;
+  int first_end;
+  int first_token;
+  int token_end;
+};
+
 [[kernel, max_total_threads_per_threadgroup(THREADS)]] void find_documents(
-    device const int* segment_ids,
-    device Span* documents,
-    device Span* extents,
-    constant int& length,
-    constant uint& first_group,
-    uint group [[threadgroup_position_in_grid]],
+    device const int* segment_ids, device Span* documents, device Span* extents,
+    constant int& length, constant uint& first_group, uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
-  // For each stretch: the last start and first end of a run of ids, and where its tokens lie.
-  threadgroup int last_starts[THREADS], first_ends[THREADS];
-  threadgroup int first_tokens[THREADS], token_ends[THREADS];
+  threadgroup Marks by_simdgroup[THREADS / LANES];
   long row = first_group + group;
   device const int* ids = segment_ids + row * length;
   documents += row * length;
@@ -32,18 +34,27 @@
       token_end = t + 1;
     }
   }
-  last_starts[tid] = last_start;
-  first_ends[tid] = first_end;
-  first_tokens[tid] = first_token;
-  token_ends[tid] = token_end;
+  uint lane = tid % LANES, simdgroup = tid / LANES;
+  Marks marks = {simd_max(last_start), simd_min(first_end), simd_min(first_token),
+                 simd_max(token_end)};
+  if (lane == 0) by_simdgroup[simdgroup] = marks;
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
+  // The runs that reach into this stretch: first from other lanes, then from other simdgroups.
   int run_start = 0, run_end = length;
-  for (uint other = 0; other < THREADS; ++other) {
-    if (other < tid) run_start = max(run_start, last_starts[other]);
-    if (other > tid) run_end = min(run_end, first_ends[other]);
-    first_token = min(first_token, first_tokens[other]);
-    token_end = max(token_end, token_ends[other]);
+  UNROLL for (uint bit = 1; bit < LANES; bit *= 2) {
+    int other_start = simd_shuffle_xor(last_start, ushort(bit));
+    int other_end = simd_shuffle_xor(first_end, ushort(bit));
+    if ((lane & bit) != 0) run_start = max(run_start, other_start);
+    if ((lane & bit) == 0) run_end = min(run_end, other_end);
+    last_start = max(last_start, other_start);
+    first_end = min(first_end, other_end);
+  }
+  for (uint other = 0; other < THREADS / LANES; ++other) {
+    if (other < simdgroup) run_start = max(run_start, by_simdgroup[other].last_start);
+    if (other > simdgroup) run_end = min(run_end, by_simdgroup[other].first_end);
+    first_token = min(first_token, by_simdgroup[other].first_token);
+    token_end = max(token_end, by_simdgroup[other].token_end);
   }
   if (tid == 0) {
     extents[row].start = min(first_token, token_end);

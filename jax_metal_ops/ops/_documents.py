@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax_metal_ops.runtime.plan import Buffer, Plan
 from jax_metal_ops.runtime.shader import Shader
 
-_THREADS = 256
+_THREADS = 512
 
 
 def find_documents(
