@@ -8,21 +8,17 @@ using Values = Pack<float, PACK>;
 
 // Each threadgroup leaves the sum of the squares of its part of the gradient.
 [[kernel, max_total_threads_per_threadgroup(THREADS)]] void sum_squares(
-    device const G* gradient,
-    device float* sums,
-    constant long& count,
-    constant uint& first_group,
-    uint group [[threadgroup_position_in_grid]],
-    uint tid [[thread_index_in_threadgroup]]) {
+    device const G* gradient, device float* sums, constant long& count, constant uint& first_group,
+    uint group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
   threadgroup float partials[THREADS / LANES];
   long part = first_group + group;
   float sum = 0.0f;
-  for (int turn = 0; turn < PACKS_EACH; ++turn) {
+  REPEAT(turn, PACKS_EACH) {
     long start = ((part * PACKS_EACH + turn) * THREADS + tid) * PACK;
-    if (start >= count) break;
+    // Reading the first pack again instead of branching lets all the loads be in flight together.
     Values g;
-    load_pack(g, gradient + start);
-    EACH(i, g) sum += g.element[i] * g.element[i];
+    load_pack(g, gradient + (start < count ? start : 0));
+    EACH(i, g) sum += start < count ? g.element[i] * g.element[i] : 0.0f;
   }
   sum = threadgroup_sum<THREADS>(sum, partials, tid);
   if (tid == 0) sums[part] = sum;
@@ -42,17 +38,10 @@ struct Settings {
 
 // `schedule` holds this step's learning rate and the two bias corrections.
 [[kernel, max_total_threads_per_threadgroup(THREADS)]] void adamw_step(
-    device const G* gradient,
-    device const P* parameter,
-    device const float* schedule,
-    device const float* squared_norm,
-    device float* mean,
-    device float* variance,
-    device G* update,
-    constant Settings& settings,
-    constant uint& first_group,
-    uint group [[threadgroup_position_in_grid]],
-    uint tid [[thread_index_in_threadgroup]]) {
+    device const G* gradient, device const P* parameter, device const float* schedule,
+    device const float* squared_norm, device float* mean, device float* variance, device G* update,
+    constant Settings& settings, constant uint& first_group,
+    uint group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
   long start = (long(first_group + group) * THREADS + tid) * PACK;
   if (start >= settings.count) return;
 
@@ -63,12 +52,14 @@ struct Settings {
   if (settings.weight_decay != 0.0f) load_pack(p, parameter + start);
   if (settings.clip_norm > 0.0f) {
     float norm = sqrt(squared_norm[0]);
-    if (!(norm < settings.clip_norm)) EACH(i, g) g.element[i] = g.element[i] / norm * settings.clip_norm;
+    if (!(norm < settings.clip_norm))
+      EACH(i, g) g.element[i] = g.element[i] / norm * settings.clip_norm;
   }
   EACH(i, g) {
     m.element[i] = settings.b1 * m.element[i] + settings.gain1 * g.element[i];
     v.element[i] = settings.b2 * v.element[i] + settings.gain2 * g.element[i] * g.element[i];
-    float direction = m.element[i] / schedule[1] / (sqrt(v.element[i] / schedule[2]) + settings.eps);
+    float direction =
+        m.element[i] / schedule[1] / (sqrt(v.element[i] / schedule[2]) + settings.eps);
     u.element[i] = -schedule[0] * (direction + settings.weight_decay * p.element[i]);
   }
   store_pack(mean + start, m);

@@ -8,17 +8,10 @@ CONSTANT float L2NORM_EPSILON = 1e-6f;
 
 using Values = Pack<float, PACK>;
 
-[[kernel, max_total_threads_per_threadgroup(SIMDGROUPS * LANES)]] void delta_rule_key_gradient(
-    device const T* x,
-    device const T* d_heads,
-    device T* d_x,
-    constant long& rows,
-    constant int& width,
-    constant int& sharers,
-    constant bool& l2norm,
-    constant uint& first_group,
-    uint group [[threadgroup_position_in_grid]],
-    uint simdgroup [[simdgroup_index_in_threadgroup]],
+[[kernel, max_total_threads_per_threadgroup(SIMDGROUPS* LANES)]] void delta_rule_key_gradient(
+    device const T* x, device const T* d_heads, device T* d_x, constant long& rows,
+    constant int& width, constant int& sharers, constant bool& l2norm, constant uint& first_group,
+    uint group [[threadgroup_position_in_grid]], uint simdgroup [[simdgroup_index_in_threadgroup]],
     uint lane [[thread_index_in_simdgroup]]) {
   long row = long(first_group + group) * SIMDGROUPS + simdgroup;
   if (row >= rows) return;
@@ -29,10 +22,13 @@ using Values = Pack<float, PACK>;
   REPEAT(step, STEPS) {
     int column = (step * LANES + lane) * PACK;
     if (column >= width) continue;
-    if (l2norm) load_pack(values[step], x + row * width + column);
-    for (int sharer = 0; sharer < sharers; ++sharer) {
+    // Outside any branch or loop, so that both loads are in flight together.
+    device const T* first = d_heads + row * sharers * width + column;
+    load_pack(values[step], l2norm ? x + row * width + column : first);
+    load_pack(sums[step], first);
+    for (int sharer = 1; sharer < sharers; ++sharer) {
       Values part;
-      load_pack(part, d_heads + (row * sharers + sharer) * width + column);
+      load_pack(part, first + sharer * width);
       EACH(i, part) sums[step].element[i] += part.element[i];
     }
     REPEAT(i, PACK) {
