@@ -31,14 +31,12 @@ def _over_chunks(
     chunk_size: int,
     x: jax.Array,
     embedding: jax.Array,
-    targets: jax.Array,
 ) -> Any:
-    """Folds `step(state, first_word, words, logits, is_target)` over the vocabulary."""
+    """Folds `step(state, first_word, words, logits)` over the vocabulary."""
 
     def visit(state: Any, first: Any, size: int) -> Any:
         words = jax.lax.dynamic_slice_in_dim(embedding, first, size).astype(x.dtype)
-        is_target = (targets - first)[:, None] == jnp.arange(size, dtype=targets.dtype)
-        return step(state, first, words, contract(x, words, (1, 1), jnp.float32), is_target)
+        return step(state, first, words, contract(x, words, (1, 1), jnp.float32))
 
     def visit_whole(state: Any, index: jax.Array) -> tuple[Any, None]:
         return visit(state, index * chunk_size, chunk_size), None
@@ -53,15 +51,20 @@ def _over_chunks(
 def _forward(
     chunk_size: int, x: jax.Array, embedding: jax.Array, targets: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    def step(state: Any, first: Any, words: Any, logits: jax.Array, is_target: jax.Array) -> Any:
+    def step(state: Any, first: Any, words: Any, logits: jax.Array) -> Any:
         old_peak, total, target_logit = state
         peak = jax.lax.stop_gradient(jnp.maximum(old_peak, logits.max(1)))
         total = total * jnp.exp(old_peak - peak) + jnp.exp(logits - peak[:, None]).sum(1)
-        return peak, total, target_logit + jnp.where(is_target, logits, 0).sum(1)
+        # Picked out, since a masked sum would be one more pass over the logits.
+        place = (targets - first)[:, None]
+        picked = jnp.take_along_axis(
+            logits, place, 1, mode="fill", fill_value=0, wrap_negative_indices=False
+        )
+        return peak, total, target_logit + picked[:, 0]
 
     zeros = jnp.zeros(targets.shape, jnp.float32)
     start = zeros + jnp.finfo(jnp.float32).min, zeros, zeros
-    peak, total, target_logit = _over_chunks(step, start, chunk_size, x, embedding, targets)
+    peak, total, target_logit = _over_chunks(step, start, chunk_size, x, embedding)
     return (peak - target_logit) + jnp.log(total), (x, embedding, targets, peak, total)
 
 
@@ -85,8 +88,9 @@ def _backward(
             return contract(a, b, axes, dtype)
         return (contract(a, b, axes, jnp.float32) * scale).astype(dtype)
 
-    def step(state: _Pair, first: Any, words: Any, logits: jax.Array, is_target: Any) -> _Pair:
+    def step(state: _Pair, first: Any, words: Any, logits: jax.Array) -> _Pair:
         d_x, d_embedding = state
+        is_target = (targets - first)[:, None] == jnp.arange(len(words), dtype=targets.dtype)
         probabilities = jnp.exp(logits - peak[:, None]) * (1 / total)[:, None]
         d_logits = ((probabilities - is_target.astype(jnp.float32)) * weight).astype(x.dtype)
         d_words = product(d_logits, x, (0, 0), embedding.dtype)
@@ -96,7 +100,7 @@ def _backward(
         )
 
     start = jnp.zeros(x.shape, jnp.float32), jnp.zeros_like(embedding)
-    d_x, d_embedding = _over_chunks(step, start, chunk_size, x, embedding, targets)
+    d_x, d_embedding = _over_chunks(step, start, chunk_size, x, embedding)
     return d_x.astype(x.dtype), d_embedding, None
 
 

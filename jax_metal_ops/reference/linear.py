@@ -35,7 +35,13 @@ def _rounded(kernel: jax.Array, dtype: DTypeLike) -> jax.Array:
     return kernel if kernel.dtype == dtype else jax.lax.optimization_barrier(kernel.astype(dtype))
 
 
+def _kept_apart(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """XLA would join products that share a factor, and copy the others and the results to do so."""
+    return jax.lax.optimization_barrier((a, b))
+
+
 def _affine(inner: int, x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
+    x, kernel = _kept_apart(x, kernel)
     if bias is None:
         return contract(x, _rounded(kernel, x.dtype), (1, inner), x.dtype)
     product = contract(x, _rounded(kernel, x.dtype), (1, inner), jnp.float32)
@@ -51,7 +57,7 @@ def _forward(inner: int, *inputs: jax.Array) -> tuple[jax.Array, tuple[jax.Array
 
 def _backward(inner: int, inputs: _Inputs, dy: jax.Array) -> _Inputs:
     x, kernel, bias = inputs
-    lhs, rhs = (dy, x) if inner else (x, dy)
+    lhs, rhs = _kept_apart(dy, x) if inner else _kept_apart(x, dy)
     return (
         contract(dy, _rounded(kernel, x.dtype), (1, 1 - inner), x.dtype),
         contract(lhs, rhs, (0, 0), kernel.dtype),
