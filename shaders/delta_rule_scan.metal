@@ -18,7 +18,6 @@
     device T* kept_states,
     constant Shape& shape,
     constant bool& has_state,
-    constant bool& packed,
     constant bool& keeps,
     constant uint& first_group,
     uint group [[threadgroup_position_in_grid]],
@@ -37,10 +36,12 @@
   StateTile state = {};
   if (has_state) load_state(state, initial_state, head, strip, lane);
   // A row of only padding returns its state bitwise, which adding zeros would not.
-  bool is_empty = packed && extents[head.row].end == 0;
+  bool is_empty = PACKED && extents[head.row].end == 0;
   if (is_empty) store_state(final_state, head, strip, state, lane);
 
+  Hints hints = hints_for(stream, tid);
   Fetched<T> upcoming = {};
+  if (chunks > 0) look_ahead(upcoming, stages, stream, 0, tid);
   for (int chunk = 0; chunk < chunks; ++chunk) {
     if (keeps && chunk % STRETCH == 0) {
       keep_state(kept_states, head, chunk / STRETCH, false, strip, state, lane);
@@ -55,7 +56,8 @@
     read_state<T>(recalled, state, staged.panels[panel], factors.erase, lane);
     panel = acquire(staged, stream, READERS, tid);
     read_state<T>(outputs, state, staged.panels[panel], factors.read, lane);
-    look_ahead(upcoming, stages, stream, chunk, tid);
+    look_ahead(upcoming, stages, stream, chunk + 1, tid);
+    give(hints);
 
     EACH(e, residuals) residuals.element[e] -= recalled.element[e];
     mix_tokens<Wide<T>, true>(errors, residuals, staged.inverse, lane);
@@ -116,7 +118,9 @@
     keep_zeros_past_end(kept_d_errors, head, strip, lane);
   }
 
+  Hints hints = hints_for(stream, tid);
   Fetched<T> upcoming = {};
+  if (chunks > 0) look_ahead(upcoming, stages, stream, 0, tid);
   for (int step = 0; step < chunks; ++step) {
     int chunk = chunks - 1 - step;
     Square d_outputs, d_updates, d_errors = {};
@@ -127,7 +131,8 @@
 
     int panel = acquire(staged, stream, WRITERS, tid);
     read_state<Wide<T>>(d_updates, d_state, staged.panels[panel], factors.write, lane);
-    look_ahead(upcoming, stages, stream, step, tid);
+    look_ahead(upcoming, stages, stream, step + 1, tid);
+    give(hints);
     mix_tokens<T, false>(d_updates, d_outputs, staged.record, lane);
     mix_tokens<Wide<T>, false>(d_errors, d_updates, staged.inverse, lane);
     Square d_values = d_errors;

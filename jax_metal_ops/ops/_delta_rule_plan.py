@@ -18,6 +18,8 @@ RECURRENT_LENGTH = 8
 _FRAGMENT = 16
 _STRETCH = 4
 _SIMDGROUPS = 4
+# Threadgroups of the recurrent kernel that keep memory busy, where a state leaves room for them.
+_RESIDENT_RECURRENCES = 3
 _DECAYED = ("readers", "erasers", "writers")
 # The inputs whose gradients need more than the reverse scan.
 _PAIRWISE = ("q", "k", "g", "beta")
@@ -115,6 +117,7 @@ class _Call:
             groups=groups,
             threads=simdgroups * LANES,
             flops=7 * self.v.size * self.key_width,
+            resident_groups=_RESIDENT_RECURRENCES if self.key_strips <= 8 else 1,
             q=self.q,
             k=self.k,
             v=self.v,
@@ -174,6 +177,7 @@ class _Call:
             State=self.state_dtype,
             SIMDGROUPS=simdgroups,
             PAIRED=self.value_width % 2 == 0,
+            PACKED=self.segment_ids is not None,
             OVERLAP=self.tiling.overlap,
         )
         self.plan.launch(
@@ -291,7 +295,6 @@ def forward(
         kept_errors=saved.get("kept_errors"),
         kept_states=saved.get("kept_states"),
         has_state=call.initial_state is not None,
-        packed=extents is not None,
         keeps=keeps,
     )
     return (out, final_state), saved if needs else None

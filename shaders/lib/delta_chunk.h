@@ -86,11 +86,6 @@ METAL_FUNC void scale_rows(thread Square& tile, thread const Rows& factors) {
 // The element of a Square that has these slots among Rows and Columns.
 METAL_FUNC int element_at(int row, int column) { return column / 2 * 4 + row * 2 + column % 2; }
 
-template <typename E, bool IS_ALIGNED>
-METAL_FUNC int elements_from(Matrix<E, IS_ALIGNED> matrix, int row, int column) {
-  return row < matrix.rows ? matrix.columns - column : 0;
-}
-
 // Outside the scans, a lane's four columns of a strip stand for adjacent keys, starting from this
 // one, so that it moves them at once. The order of keys matters to no product.
 METAL_FUNC int first_key(uint lane) { return 2 * lane_column(lane); }

@@ -1,8 +1,9 @@
 // What the forward and reverse scans share. A simdgroup holds 16 values of the state or of its
 // gradient, transposed to [value, key] so that every tile it computes is a left operand.
 //
-// Constants: those of delta_chunk.h, SIMDGROUPS, PAIRED (whether the value width is even), and
-// OVERLAP (whether to stage a chunk during the one before, where there is room).
+// Constants: those of delta_chunk.h, SIMDGROUPS, PAIRED (whether the value width is even), PACKED
+// (whether there may be padding), and OVERLAP (whether to stage a chunk during the one before, where
+// there is room).
 #pragma once
 
 #include "lib/delta_chunk.h"
@@ -163,32 +164,57 @@ METAL_FUNC Stream open_stream(Head head, int strip, device const T* readers,
 }
 
 CONSTANT int CACHE_LINE = 128;
+// How many chunks ahead of the stream its hints run.
+CONSTANT int LEAD = 3;
+CONSTANT int ROW_LINES = (KEYS * sizeof(T) + CACHE_LINE - 1) / CACHE_LINE;
+// In turn: the panels' cache lines, one for each token's values, the record's, and the inverse's.
+CONSTANT int PANEL_LINES = PANELS * CHUNK * ROW_LINES;
+CONSTANT int RECORD_LINES = (FORWARD_INVERSE + 2) / 2;
+CONSTANT int HINTS = (PANEL_LINES + CHUNK + RECORD_LINES + CHUNK / 2 + THREADS) / THREADS;
 
-// Hints that the top left ROWS x COLUMNS of a matrix will soon be read.
-template <int SHARERS, int ROWS, int COLUMNS, typename E, bool IS_ALIGNED>
-METAL_FUNC void prefetch_window(Matrix<const E, IS_ALIGNED> matrix, uint tid) {
-  constexpr int STEP = CACHE_LINE / sizeof(E);
-  REPEAT(turn, ceil_div(ROWS * ceil_div(COLUMNS, STEP), SHARERS)) {
-    uint index = turn * SHARERS + tid;
-    int row = index % ROWS, column = index / ROWS * STEP;
-    if (row < matrix.rows && column < min(COLUMNS, matrix.columns)) {
-      prefetch(matrix.data + (row * matrix.stride + column));
-    }
-  }
+// The cache lines that a thread asks for, each at the same place in every chunk.
+struct Hints {
+  device const char* line[HINTS];
+  int step[HINTS];
+};
+
+template <typename E, bool IS_ALIGNED>
+METAL_FUNC void aim(thread Hints& hints, int hint, Matrix<const E, IS_ALIGNED> matrix, int row,
+                    int column, int chunk_rows) {
+  hints.line[hint] = reinterpret_cast<device const char*>(window(matrix, row, column).data);
+  hints.step[hint] = chunk_rows * matrix.stride * int(sizeof(E));
 }
 
-// Hints at the stretch after the one that the stream is entering.
-METAL_FUNC void prefetch_stretch(Stream stream, uint tid) {
-  if (stream.remaining < 2 * STRETCH) return;
-  skip(stream, stream.direction > 0 ? STRETCH : 1 - 2 * STRETCH);
-  REPEAT(p, PANELS) prefetch_window<THREADS, STRETCH * CHUNK, KEYS>(stream.panels[p], tid);
-  prefetch_window<LANES, STRETCH * CHUNK, FRAGMENT>(stream.values, tid % LANES);
-  // Each chunk's record as a row, so that the other scan's inverse can be passed over.
-  Matrix<const float, true> records = {stream.record.data, RECORD_ROWS * CHUNK, STRETCH,
-                                       RECORD_ROWS * CHUNK};
-  prefetch_window<THREADS, STRETCH, FORWARD_INVERSE * CHUNK>(records, tid);
-  prefetch_window<THREADS, STRETCH, CHUNK * CHUNK>(window(records, 0, stream.inverse_row * CHUNK),
-                                                   tid);
+METAL_FUNC Hints hints_for(Stream stream, uint tid) {
+  skip(stream, LEAD * stream.direction);
+  Hints hints;
+  REPEAT(hint, HINTS) {
+    int index = hint * THREADS + int(tid), rest = index - PANEL_LINES - CHUNK;
+    int row = 2 * min(rest, RECORD_LINES + CHUNK / 2);
+    if (rest >= RECORD_LINES) row += stream.inverse_row - 2 * RECORD_LINES - 1;
+    aim(hints, hint, stream.record, row, 0, RECORD_ROWS);
+    if (rest < 0) aim(hints, hint, stream.values, index % CHUNK, 0, CHUNK);
+    if (index < PANEL_LINES) {
+      // An index that varies would take the stream out of registers.
+      Keys panel = stream.panels[0];
+      REPEAT(p, PANELS) {
+        long distance = stream.panels[p].data - stream.panels[0].data;
+        panel.data += index / (CHUNK * ROW_LINES) == p ? distance : 0;
+      }
+      int column = index / CHUNK % ROW_LINES * (CACHE_LINE / int(sizeof(T)));
+      aim(hints, hint, panel, index % CHUNK, column, CHUNK);
+    }
+    hints.step[hint] *= stream.direction;
+  }
+  return hints;
+}
+
+// A hint past the end of an array does no harm, and a branch here would cost more than the hints.
+METAL_FUNC void give(thread Hints& hints) {
+  REPEAT(hint, HINTS) {
+    prefetch(hints.line[hint]);
+    hints.line[hint] += hints.step[hint];
+  }
 }
 
 // Starts to read the stream's next chunk, and gives its values. Past the end it repeats the last
@@ -204,7 +230,7 @@ METAL_FUNC Fetched<T> stage_chunk(threadgroup Stage& to, thread Stream& stream, 
 
 // Padding may hold NaN, which a factor of zero would not stop.
 METAL_FUNC void clear_padding(threadgroup Stage& staged, uint tid) {
-  if (PER_CHANNEL || *at(staged.record, LIVE_COUNT, 0) == float(CHUNK)) return;
+  if (!PACKED || PER_CHANNEL || *at(staged.record, LIVE_COUNT, 0) == float(CHUNK)) return;
   int row = tid % CHUNK;
   if (*at(staged.record, LIVE, row) == 0.0f) {
     for (int column = tid / CHUNK; column < KEYS; column += THREADS / CHUNK) {
@@ -221,17 +247,16 @@ METAL_FUNC void advance(thread Square& values, thread Fetched<T>& upcoming,
     move_on(stream);
     threadgroup_barrier(mem_flags::mem_threadgroup);
   }
-  if (STAGES == 1 || step == 0) upcoming = stage_chunk(stages[0], stream, tid);
-  if (stream.remaining % STRETCH == 0) prefetch_stretch(stream, tid);
+  if (STAGES == 1) upcoming = stage_chunk(stages[0], stream, tid);
   await_staged();
   if (!BY_TURNS) clear_padding(stages[step % STAGES], tid);
   unpack(values.element, upcoming);
 }
 
-// With two stages, starts on the next step's chunk and values.
+// With two stages, starts on a step's chunk and values.
 METAL_FUNC void look_ahead(thread Fetched<T>& upcoming, threadgroup Stage* stages,
                            thread Stream& stream, uint step, uint tid) {
-  if (STAGES == 2) upcoming = stage_chunk(stages[(step + 1) % STAGES], stream, tid);
+  if (STAGES == 2) upcoming = stage_chunk(stages[step % STAGES], stream, tid);
 }
 
 // Which of the stage's blocks holds one of the current chunk's panels, until the next call.
@@ -279,7 +304,7 @@ METAL_FUNC Factors factors_of(threadgroup Stage& staged, uint lane) {
 
 METAL_FUNC void hide_padding(thread Square& tile, thread const Factors& factors) {
   EACH(e, tile) {
-    if (factors.live.element[column_slot(tile, e)] == 0.0f) tile.element[e] = 0.0f;
+    if (PACKED && factors.live.element[column_slot(tile, e)] == 0.0f) tile.element[e] = 0.0f;
   }
 }
 

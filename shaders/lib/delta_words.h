@@ -2,7 +2,7 @@
 // loaded, which waits for the load, and may be stored in pieces.
 #pragma once
 
-#include "lib/pack.h"
+#include "lib/matrix.h"
 
 template <typename E, int N>
 struct Words {
@@ -26,6 +26,11 @@ METAL_FUNC void set_element(thread Words<E, N>& words, int i, E value) {
   using W = Words<E, N>;
   words.bits.element[i / W::PER_WORD] |= uint(as_type<typename W::Bits>(value))
                                          << i % W::PER_WORD * 16;
+}
+
+template <typename E, bool IS_ALIGNED>
+METAL_FUNC int elements_from(Matrix<E, IS_ALIGNED> matrix, int row, int column) {
+  return row < matrix.rows ? matrix.columns - column : 0;
 }
 
 // Both move the first `count` elements. WHOLE promises alignment, and that this is none or all.
