@@ -8,8 +8,12 @@ using Values = Pack<float, PACK>;
 
 // Each threadgroup leaves the sum of the squares of its part of the gradient.
 [[kernel, max_total_threads_per_threadgroup(THREADS)]] void sum_squares(
-    device const G* gradient, device float* sums, constant long& count, constant uint& first_group,
-    uint group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
+    device const G* gradient,
+    device float* sums,
+    constant long& count,
+    constant uint& first_group,
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
   threadgroup float partials[THREADS / LANES];
   long part = first_group + group;
   float sum = 0.0f;
@@ -38,10 +42,17 @@ struct Settings {
 
 // `schedule` holds this step's learning rate and the two bias corrections.
 [[kernel, max_total_threads_per_threadgroup(THREADS)]] void adamw_step(
-    device const G* gradient, device const P* parameter, device const float* schedule,
-    device const float* squared_norm, device float* mean, device float* variance, device G* update,
-    constant Settings& settings, constant uint& first_group,
-    uint group [[threadgroup_position_in_grid]], uint tid [[thread_index_in_threadgroup]]) {
+    device const G* gradient,
+    device const P* parameter,
+    device const float* schedule,
+    device const float* squared_norm,
+    device float* mean,
+    device float* variance,
+    device G* update,
+    constant Settings& settings,
+    constant uint& first_group,
+    uint group [[threadgroup_position_in_grid]],
+    uint tid [[thread_index_in_threadgroup]]) {
   long start = (long(first_group + group) * THREADS + tid) * PACK;
   if (start >= settings.count) return;
 

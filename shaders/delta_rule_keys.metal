@@ -9,9 +9,16 @@ CONSTANT float L2NORM_EPSILON = 1e-6f;
 using Values = Pack<float, PACK>;
 
 [[kernel, max_total_threads_per_threadgroup(SIMDGROUPS* LANES)]] void delta_rule_key_gradient(
-    device const T* x, device const T* d_heads, device T* d_x, constant long& rows,
-    constant int& width, constant int& sharers, constant bool& l2norm, constant uint& first_group,
-    uint group [[threadgroup_position_in_grid]], uint simdgroup [[simdgroup_index_in_threadgroup]],
+    device const T* x,
+    device const T* d_heads,
+    device T* d_x,
+    constant long& rows,
+    constant int& width,
+    constant int& sharers,
+    constant bool& l2norm,
+    constant uint& first_group,
+    uint group [[threadgroup_position_in_grid]],
+    uint simdgroup [[simdgroup_index_in_threadgroup]],
     uint lane [[thread_index_in_simdgroup]]) {
   long row = long(first_group + group) * SIMDGROUPS + simdgroup;
   if (row >= rows) return;

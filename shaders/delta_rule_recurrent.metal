@@ -69,12 +69,25 @@ METAL_FUNC Values read_state(thread const StateTile& state, thread const Channel
 }
 
 [[kernel, max_total_threads_per_threadgroup(SIMDGROUPS* LANES)]] void delta_rule_recurrent(
-    device const T* q, device const T* k, device const T* v, device const Gate* g,
-    device const Beta* beta, device const State* initial_state, device const Span* documents,
-    device const Span* extents, device T* out, device float* final_state, constant Shape& shape,
-    constant float& scale, constant bool& has_state, constant bool& packed, constant bool& l2norm,
-    constant uint& first_group, uint group [[threadgroup_position_in_grid]],
-    uint simdgroup [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
+    device const T* q,
+    device const T* k,
+    device const T* v,
+    device const Gate* g,
+    device const Beta* beta,
+    device const State* initial_state,
+    device const Span* documents,
+    device const Span* extents,
+    device T* out,
+    device float* final_state,
+    constant Shape& shape,
+    constant float& scale,
+    constant bool& has_state,
+    constant bool& packed,
+    constant bool& l2norm,
+    constant uint& first_group,
+    uint group [[threadgroup_position_in_grid]],
+    uint simdgroup [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
   int width = shape.value_width;
   uint groups_per_head = ceil_div(width, SIMDGROUPS * FRAGMENT);
   Head head = head_at(shape, (first_group + group) / groups_per_head);

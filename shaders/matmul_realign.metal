@@ -5,8 +5,12 @@
 #include "lib/pack.h"
 
 [[kernel, max_total_threads_per_threadgroup(THREADS)]] void realign(
-    device const In* source, device T* copy, constant int& rows, constant int& columns,
-    constant uint& first_group, uint group [[threadgroup_position_in_grid]],
+    device const In* source,
+    device T* copy,
+    constant int& rows,
+    constant int& columns,
+    constant uint& first_group,
+    uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]]) {
   long index = long(first_group + group) * THREADS + tid;
   int packs = ceil_div(columns, PACK);

@@ -6,7 +6,9 @@ import jax.numpy as jnp
 from jax_metal_ops.runtime.plan import Buffer, Plan
 from jax_metal_ops.runtime.shader import Shader
 
-_THREADS = 512
+_THREADS = 256
+# Each slice reads its whole row once, so a few are enough.
+_MOST_SLICES = 16
 
 
 def find_documents(
@@ -18,14 +20,16 @@ def find_documents(
     batch, length = segment_ids.shape
     documents = plan.scratch((batch, length, 2), jnp.int32)
     extents = plan.scratch((batch, 2), jnp.int32)
+    slices = min(max(length // _THREADS, 1), _MOST_SLICES)
     plan.launch(
         Shader("documents", THREADS=_THREADS),
         "find_documents",
-        groups=batch,
+        groups=batch * slices,
         threads=_THREADS,
         segment_ids=segment_ids,
         documents=documents,
         extents=extents,
         length=length,
+        slices=slices,
     )
     return documents, extents

@@ -21,7 +21,7 @@ def test_spans_of_a_small_row():
     np.testing.assert_array_equal(extents, [[1, 0], [4, 0]])
 
 
-@pytest.mark.parametrize("length", [1, 37, 1300])
+@pytest.mark.parametrize("length", [1, 37, 1300, 4400])
 def test_kernel_agrees_with_pure_jax(target, length):
     rng = np.random.default_rng(0)
     rows = [np.repeat(rng.integers(-1, 3, length), run)[:length] for run in (1, 3, 200, length)]
