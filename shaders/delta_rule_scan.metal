@@ -59,12 +59,12 @@
     look_ahead(upcoming, stages, stream, chunk + 1, tid);
     give(hints);
 
+    decay_state(state, staged, lane);
     EACH(e, residuals) residuals.element[e] -= recalled.element[e];
     mix_tokens<Wide<T>, true>(errors, residuals, staged.inverse, lane);
     Square updates = errors;
     scale_columns(updates, factors.beta);
 
-    decay_state(state, staged, lane);
     panel = acquire(staged, stream, WRITERS, tid);
     write_state<Wide<T>>(state, updates, factors.write, staged.panels[panel], lane);
 

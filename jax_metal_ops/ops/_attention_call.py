@@ -139,6 +139,7 @@ class Call:
             SIMDGROUPS=tiles.simdgroups,
             STEP=tiles.step,
             HELD=tiles.held,
+            CHAINS=tiles.chains,
             BUFFERS=tiles.buffers,
             SWIZZLED=tiles.swizzled,
             PADDING=self.segment_ids is not None,

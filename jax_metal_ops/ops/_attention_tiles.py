@@ -27,6 +27,7 @@ class Tiles:
     held: int
     buffers: int
     resident_groups: int = 1
+    chains: int = 1
     swizzled: bool = False
 
     @property
@@ -65,13 +66,13 @@ _NVIDIA: dict[Pass, dict[int, Tiles]] = {
     "query": {
         64: Tiles(32, 4, 32, 64, 64, 2, 2),
         128: Tiles(16, 4, 32, 128, 128, 2, 2),
-        256: Tiles(16, 4, 16, 256, 256, 2, 2),
+        256: Tiles(16, 4, 16, 256, 256, 2, 2, chains=2),
     },
     "key": {
         64: Tiles(16, 4, 64, 128, 64, 2, 2),
         128: Tiles(16, 4, 32, 256, 128, 2, 2),
-        192: Tiles(16, 4, 16, 288, 192, 2, 2),
-        256: Tiles(16, 4, 16, 256, 256, 2, 2),
+        192: Tiles(16, 4, 16, 288, 192, 2, 2, chains=2),
+        256: Tiles(16, 4, 16, 256, 256, 2, 2, chains=2),
     },
 }
 

@@ -7,6 +7,7 @@
 //   STEP                         the streamed rows that meet them at a time
 //   KEY_COLUMNS, VALUE_COLUMNS   the columns that a threadgroup sums of a result of each width
 //   HELD                         an operand's columns that stay in registers; the rest are reread
+//   CHAINS                       sums that take turns in a dot product, so that none is waited for
 #pragma once
 
 #include "lib/attention_span.h"
@@ -163,12 +164,14 @@ template <int WIDTH, typename B>
 METAL_FUNC void dot_rows(thread Scores& dots, thread const Operand<WIDTH>& operand,
                          threadgroup B& block, uint lane) {
   constexpr int HELD_SLICES = Operand<WIDTH>::HELD_SLICES;
-  fill(dots, 0.0f);
+  Scores chains[CHAINS] = {};
   REPEAT(k, Operand<WIDTH>::SLICES) {
     LeftTile<T, ROWS, FRAGMENT> slice = operand.held[k % HELD_SLICES];
     if (k >= HELD_SLICES) read_slice(slice, operand, k, lane);
-    multiply_add_transposed(dots, slice, block, 0, k * FRAGMENT, lane);
+    multiply_add_transposed(chains[k % CHAINS], slice, block, 0, k * FRAGMENT, lane);
   }
+  dots = chains[0];
+  REPEAT(chain, CHAINS - 1) EACH(i, dots) dots.element[i] += chains[chain + 1].element[i];
 }
 
 // sum += weights * block[:, column:]
