@@ -248,7 +248,9 @@ class Products:
     def _realigned(self, factor: Factor, readers: int, side: str) -> Factor:
         """A copy in whole lines of `dtype`, if enough tiles read the factor to repay making it."""
         source = factor.buffer
-        is_ready = is_aligned(source) and source.dtype == self.dtype
+        # NVIDIA's asynchronous copies cannot convert. Apple's staging does so as it goes.
+        converts_slowly = source.dtype != self.dtype and self.plan.target.gpu == "nvidia"
+        is_ready = is_aligned(source) and not converts_slowly
         if is_ready or readers < _READERS_TO_COPY or not source.size:
             return factor
         threads, pack = 128, 8

@@ -32,6 +32,12 @@ def test_unaligned_transposed_float32_kernel_beside_bfloat16(tiling):
     assert_matches_oracle(example, tiling)
 
 
+def test_unaligned_operands_that_many_tiles_read_are_copied(target):
+    example = case("bfloat16", (261,), 13, 259, weight_dtype="float32")
+    assert "realign" in kernel_names(example, target)
+    assert_matches_oracle(example, target)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_large_tiles(tiling, dtype, monkeypatch):
     target, example = on_one_core(tiling, monkeypatch), case(dtype, (133,), 72, 136)
