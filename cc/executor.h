@@ -52,27 +52,42 @@ Executor& find_executor(const std::string& name);
 // Turns Metal source into a binary image, for the executors that have no Metal compiler.
 using Compiler = std::function<std::string(const Kernel&)>;
 
-// Builds each kernel once, whatever Programs and lengths it appears with.
+// Calls `work` with each number below `count`, on a few new threads, and throws the lowest number's
+// failure. The caller only waits, so Ctrl-C reaches Python's main thread and not a compiler.
+void in_parallel(size_t count, const std::function<void(size_t)>& work);
+
+// Builds each kernel once, whatever Programs, lengths and threads it appears with.
 template <typename Built>
 class KernelCache {
  public:
   template <typename Build>
   std::shared_ptr<Built> get(const Kernel& kernel, Build build) {
-    Key key{kernel.name, kernel.options, *kernel.source};
-    {
-      std::lock_guard<std::mutex> lock(mutex_);
-      if (auto found = built_.find(key); found != built_.end()) return found->second;
-    }
-    // Unlocked, because building is slow and may wait for Python's lock.
-    std::shared_ptr<Built> fresh = build();
-    std::lock_guard<std::mutex> lock(mutex_);
-    return built_.emplace(std::move(key), std::move(fresh)).first->second;
+    Entry& entry = find(kernel);
+    std::lock_guard<std::mutex> lock(entry.mutex);
+    if (!entry.built) entry.built = build(kernel);
+    return entry.built;
+  }
+
+  template <typename Build>
+  std::vector<std::shared_ptr<Built>> get_all(const std::vector<Kernel>& kernels, Build build) {
+    std::vector<std::shared_ptr<Built>> built(kernels.size());
+    in_parallel(kernels.size(), [&](size_t i) { built[i] = get(kernels[i], build); });
+    return built;
   }
 
  private:
-  using Key = std::tuple<std::string, std::string, std::string>;
+  struct Entry {
+    std::mutex mutex;
+    std::shared_ptr<Built> built;
+  };
+
+  Entry& find(const Kernel& kernel) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    return entries_[{kernel.name, kernel.options, *kernel.source}];
+  }
+
   std::mutex mutex_;
-  std::map<Key, std::shared_ptr<Built>> built_;
+  std::map<std::tuple<std::string, std::string, std::string>, Entry> entries_;
 };
 
 }  // namespace jmo

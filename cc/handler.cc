@@ -1,7 +1,9 @@
 #include "handler.h"
 
 #include <atomic>
+#include <new>
 #include <stdexcept>
+#include <system_error>
 
 #include "executor.h"
 #include "xla/ffi/api/ffi.h"
@@ -24,7 +26,12 @@ struct Loaded {
 std::atomic<uint64_t> submissions{0};
 
 ffi::Error to_error(const std::exception& failure) {
-  return ffi::Error::Internal(std::string("jax-metal-ops: ") + failure.what());
+  if (dynamic_cast<const std::bad_alloc*>(&failure)) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jax-metal-ops: out of host memory");
+  }
+  bool is_system = dynamic_cast<const std::system_error*>(&failure);
+  std::string prefix = is_system ? "jax-metal-ops: cannot start a thread: " : "jax-metal-ops: ";
+  return ffi::Error::Internal(prefix + failure.what());
 }
 
 template <bool OnStream>
@@ -85,7 +92,7 @@ Call describe_call(const Program& program, const std::vector<ffi::AnyBuffer>& bu
       uint64_t length = shape[axis];
       if (length != 1 && batch[axis] != 1 && length != batch[axis]) throw mismatch(i);
       if (length != 1) batch[axis] = length;
-      size *= length;
+      if (__builtin_mul_overflow(size, length, &size)) throw mismatch(i);
     }
     if (size != buffers[i].size_bytes()) throw mismatch(i);
     call.buffers.push_back({static_cast<char*>(buffers[i].untyped_data()), size});

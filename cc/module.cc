@@ -22,7 +22,10 @@ jmo::Compiler wrap_compiler(nb::callable function) {
       auto image = nb::cast<nb::bytes>(compile(*kernel.source, kernel.name, kernel.options));
       return std::string(image.c_str(), image.size());
     } catch (const nb::python_error& error) {
-      throw std::runtime_error(nb::str(error.value()).c_str());
+      // A MemoryError has no text, and a path may hold bytes that are not UTF-8.
+      nb::str text(error.value());
+      if (nb::len(text) == 0) text = nb::repr(error.value());
+      throw std::runtime_error(nb::bytes(text.attr("encode")("utf-8", "backslashreplace")).c_str());
     }
   };
 }

@@ -85,7 +85,7 @@ Binding read_binding(Reader& in, const Program& program) {
 Dispatch read_dispatch(Reader& in, const Program& program) {
   Dispatch dispatch{};
   dispatch.kernel = in.index(program.kernels.size(), "no such kernel");
-  for (uint64_t& threads : dispatch.grid) threads = in.size();
+  for (uint64_t& threads : dispatch.grid) threads = in.number(UINT32_MAX, "a grid is past 32 bits");
   for (uint64_t& threads : dispatch.threadgroup)
     threads = in.number(kMaxThreads, "over 1024 threads");
   uint64_t threads = volume(dispatch.threadgroup);

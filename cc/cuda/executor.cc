@@ -84,10 +84,7 @@ class CudaExecutor : public Executor {
   explicit CudaExecutor(Compiler compile) : driver_(load_driver()), compile_(std::move(compile)) {}
 
   std::unique_ptr<Executable> load(const Program& program) override {
-    std::vector<std::shared_ptr<Function>> functions;
-    for (const Kernel& kernel : program.kernels) {
-      functions.push_back(cache_.get(kernel, [&] { return build(kernel); }));
-    }
+    auto functions = cache_.get_all(program.kernels, [&](const Kernel& k) { return build(k); });
     return std::make_unique<CudaExecutable>(driver_, program, std::move(functions));
   }
 

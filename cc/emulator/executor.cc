@@ -113,11 +113,9 @@ class EmulatorExecutor : public Executor {
   explicit EmulatorExecutor(Compiler compile) : compile_(std::move(compile)) {}
 
   std::unique_ptr<Executable> load(const Program& program) override {
-    std::vector<std::shared_ptr<Library>> libraries;
-    for (const Kernel& kernel : program.kernels) {
-      libraries.push_back(
-          cache_.get(kernel, [&] { return std::make_shared<Library>(compile_(kernel), hooks()); }));
-    }
+    auto libraries = cache_.get_all(program.kernels, [&](const Kernel& kernel) {
+      return std::make_shared<Library>(compile_(kernel), hooks());
+    });
     return std::make_unique<EmulatorExecutable>(program, std::move(libraries));
   }
 
@@ -129,6 +127,11 @@ class EmulatorExecutor : public Executor {
 }  // namespace
 
 std::unique_ptr<Executor> make_executor(Compiler compile) {
+#ifdef __x86_64__
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) {
+    throw std::runtime_error("it needs a CPU with AVX2 and FMA (x86-64-v3)");
+  }
+#endif
   return std::make_unique<EmulatorExecutor>(std::move(compile));
 }
 

@@ -44,6 +44,7 @@ asm(".text\n.p2align 4\n" SWITCH_LABEL
 namespace jmo::emulator {
 namespace {
 
+// msl/emulator.py refuses a function that needs over half of this.
 constexpr size_t kStackBytes = 256 << 10;
 // A whole page on every host, so that an overflow faults instead of changing another thread.
 constexpr size_t kGuardBytes = 64 << 10;
@@ -56,7 +57,11 @@ FiberStacks::FiberStacks(size_t count) : count_(count) {
   if (memory == MAP_FAILED)
     throw std::runtime_error("out of memory for the emulator's thread stacks");
   memory_ = static_cast<char*>(memory);
-  for (size_t i = 0; i < count; ++i) mprotect(memory_ + i * kStackBytes, kGuardBytes, PROT_NONE);
+  for (size_t i = 0; i < count; ++i) {
+    if (mprotect(memory_ + i * kStackBytes, kGuardBytes, PROT_NONE) == 0) continue;
+    munmap(memory_, count * kStackBytes);
+    throw std::runtime_error("out of memory mappings for the emulator's thread stacks");
+  }
 }
 
 FiberStacks::~FiberStacks() { munmap(memory_, count_ * kStackBytes); }

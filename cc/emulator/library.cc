@@ -8,7 +8,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <filesystem>
 #include <stdexcept>
 
 namespace jmo::emulator {
@@ -17,8 +16,9 @@ namespace {
 // dlopen takes only files, and takes a name that it has seen for the library that it has loaded.
 void* open_image(const std::string& image) {
   static std::atomic<unsigned long> serial{0};
-  std::string path = std::filesystem::temp_directory_path() /
-                     ("jax-metal-ops-" + std::to_string(serial++) + "-XXXXXX");
+  const char* chosen = std::getenv("TMPDIR");
+  std::string folder = chosen && *chosen ? chosen : "/tmp";
+  std::string path = folder + "/jax-metal-ops-" + std::to_string(serial++) + "-XXXXXX";
   int descriptor = mkstemp(path.data());
   std::FILE* file = descriptor < 0 ? nullptr : fdopen(descriptor, "wb");
   bool written = file && std::fwrite(image.data(), 1, image.size(), file) == image.size();
@@ -27,9 +27,10 @@ void* open_image(const std::string& image) {
   void* handle = written ? dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL) : nullptr;
   if (written && !handle) reason = dlerror();
   if (descriptor >= 0) unlink(path.c_str());
-  if (!handle)
-    throw std::runtime_error("the emulator could not load a kernel through " + path + ": " +
-                             reason);
+  if (!handle) {
+    throw std::runtime_error("the emulator could not load a kernel through " + folder + " (" +
+                             reason + "); TMPDIR chooses that folder");
+  }
   return handle;
 }
 

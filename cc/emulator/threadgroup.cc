@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <condition_variable>
 #include <cstring>
 #include <future>
 #include <memory>
@@ -241,23 +242,34 @@ class Worker {
   alignas(64) char memory_[kMaxThreadgroupBytes + 128 * Checker::kRedZone];
 };
 
+// A stack takes two memory mappings, and Linux allows a process 65,530.
+constexpr unsigned kMaxWorkers = 16;
+
 // Mapping and touching the stacks costs more than a small kernel, so workers are kept.
 class WorkerPool {
  public:
   std::shared_ptr<Worker> borrow() {
-    std::lock_guard<std::mutex> lock(mutex_);
-    if (idle_.empty()) idle_.push_back(new Worker);
+    std::unique_lock<std::mutex> lock(mutex_);
+    if (idle_.empty() && made_ < kMaxWorkers) {
+      idle_.push_back(new Worker);
+      ++made_;
+    }
+    returned_.wait(lock, [&] { return !idle_.empty(); });
     Worker* worker = idle_.back();
     idle_.pop_back();
+    lock.unlock();
     return {worker, [this](Worker* returned) {
               std::lock_guard<std::mutex> lock(mutex_);
               idle_.push_back(returned);
+              returned_.notify_one();
             }};
   }
 
  private:
   std::mutex mutex_;
+  std::condition_variable returned_;
   std::vector<Worker*> idle_;
+  unsigned made_ = 0;
 };
 
 Worker& offer(unsigned long value, const char* file, int line) {
@@ -332,7 +344,8 @@ void run_grid(const Grid& grid, Checker* checker) {
     worker->begin_dispatch(grid, launch, checker);
     for (unsigned group; (group = next++) < groups;) worker->run_threadgroup(group);
   };
-  unsigned cores = checker ? 1 : std::min(groups, std::thread ::hardware_concurrency());
+  unsigned cores =
+      checker ? 1 : std::min({groups, std::thread::hardware_concurrency(), kMaxWorkers});
   std::vector<std::future<void>> helpers;
   for (unsigned i = 1; i < cores; ++i) helpers.push_back(std::async(std::launch::async, work));
   work();

@@ -54,11 +54,11 @@ void launch(MTL::ComputeCommandEncoder* encoder, const Dispatch& dispatch) {
 
 class MetalExecutable : public Executable {
  public:
-  MetalExecutable(Gpu& gpu, const Program& program) : gpu_(gpu), program_(program) {
-    for (const Kernel& kernel : program.kernels) pipelines_.push_back(gpu.pipelines.get(kernel));
+  MetalExecutable(Gpu& gpu, const Program& program)
+      : gpu_(gpu), program_(program), pipelines_(gpu.pipelines.get(program.kernels)) {
     for (const Dispatch& dispatch : program.dispatches) {
       gpu.pipelines.check_limits(dispatch, program.kernels[dispatch.kernel],
-                                 pipelines_[dispatch.kernel]);
+                                 pipelines_[dispatch.kernel].get());
     }
   }
 
@@ -73,7 +73,7 @@ class MetalExecutable : public Executable {
       for (const Dispatch& dispatch : program_.dispatches) {
         MTL::ComputeCommandEncoder* encoder =
             submission.encoder_for(program_.kernels[dispatch.kernel].name, dispatch.microseconds);
-        encoder->setComputePipelineState(pipelines_[dispatch.kernel]);
+        encoder->setComputePipelineState(pipelines_[dispatch.kernel].get());
         bind_arguments(encoder, dispatch, memory, starts);
         launch(encoder, dispatch);
       }
@@ -85,7 +85,7 @@ class MetalExecutable : public Executable {
  private:
   Gpu& gpu_;
   const Program& program_;
-  std::vector<MTL::ComputePipelineState*> pipelines_;
+  std::vector<Owned<MTL::ComputePipelineState>> pipelines_;
 };
 
 class MetalExecutor : public Executor {

@@ -41,7 +41,8 @@ Owned<MTL::Library> Pipelines::compile(const Kernel& kernel) const {
 }
 
 Owned<MTL::ComputePipelineState> Pipelines::build(const Kernel& kernel) {
-  auto library = libraries_.get(Kernel{kernel.source, "", ""}, [&] { return compile(kernel); });
+  auto pool = open_autorelease_pool();
+  auto library = libraries_.get({kernel.source, "", ""}, [&](auto&) { return compile(kernel); });
   auto function = find_function(library.get(), kernel);
   NS::Error* error = nullptr;
   auto pipeline = own(device_->newComputePipelineState(function.get(), &error));
@@ -49,8 +50,8 @@ Owned<MTL::ComputePipelineState> Pipelines::build(const Kernel& kernel) {
   return pipeline;
 }
 
-MTL::ComputePipelineState* Pipelines::get(const Kernel& kernel) {
-  return pipelines_.get(kernel, [&] { return build(kernel); }).get();
+std::vector<Owned<MTL::ComputePipelineState>> Pipelines::get(const std::vector<Kernel>& kernels) {
+  return pipelines_.get_all(kernels, [&](const Kernel& kernel) { return build(kernel); });
 }
 
 void Pipelines::check_limits(const Dispatch& dispatch, const Kernel& kernel,

@@ -10,8 +10,8 @@ class Pipelines {
  public:
   explicit Pipelines(MTL::Device* device) : device_(device) {}
 
-  // The result lasts as long as this object. Kernels of one source share one compilation.
-  MTL::ComputePipelineState* get(const Kernel& kernel);
+  // Kernels of one source share one compilation.
+  std::vector<Owned<MTL::ComputePipelineState>> get(const std::vector<Kernel>& kernels);
 
   // Past these limits Metal aborts the process, or silently runs nothing.
   void check_limits(const Dispatch& dispatch, const Kernel& kernel,

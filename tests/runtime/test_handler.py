@@ -49,6 +49,7 @@ MALFORMED = {
     "slot is bound twice": lambda p: with_binding(p, slot=1),
     "grid is empty": lambda p: with_dispatch(p, grid=(0, 1, 1)),
     "grid is empty or too large": lambda p: with_dispatch(p, grid=(2**31, 2**31, 1)),
+    "grid is past 32 bits": lambda p: with_dispatch(p, grid=(2**32, 1, 1)),
     "not 1 to 1024 threads": lambda p: with_dispatch(p, threadgroup=(64, 32, 1)),
     "over 32 KiB": lambda p: with_dispatch(p, threadgroup_memory=(32768, 16)),
     "no multiple of 16": lambda p: with_dispatch(p, threadgroup_memory=(8,)),
