@@ -14,7 +14,7 @@ from jax_metal_ops.custom.source import Prepared
 from jax_metal_ops.msl.strict import MAX_THREADS, THREADGROUP_BYTES
 from jax_metal_ops.ops._arguments import Arguments
 from jax_metal_ops.ops._launch import ceil_div, round_up
-from jax_metal_ops.runtime.choice import Implementation, Target, choose, named_implementation
+from jax_metal_ops.runtime.choice import Implementation, Target, choose
 from jax_metal_ops.runtime.executors import PLATFORMS, why_unusable
 from jax_metal_ops.runtime.plan import Plan
 from jax_metal_ops.runtime.program import Binding, ConstantBinding, MemoryBinding, Size3
@@ -115,14 +115,14 @@ def _threadgroup_lengths(check: Arguments, kernel: Prepared, given: Any) -> tupl
 
 def _targets(op: str, implementation: Implementation) -> tuple[Target, ...]:
     """The one that was named, or else the best for each platform."""
-    if named_implementation(implementation) == "xla":
+    choice = choose(op, implementation)
+    if choice.fallback:
+        return (choice.fallback,)
+    if choice.named:
         raise ValueError(
             f"{op}: a Metal kernel has no pure-JAX form, so implementation must be "
             "'metal', 'cuda' or 'emulator', got 'xla'"
         )
-    choice = choose(op, implementation)
-    if choice.fallback:
-        return (choice.fallback,)
     best = dict(choice.by_platform)
     if "cpu" not in best and not why_unusable("emulator"):
         best["cpu"] = _targets(op, "emulator")[0]

@@ -5,7 +5,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import jax
@@ -44,6 +44,8 @@ class Choice:
     # None is the pure-JAX form.
     fallback: Target | None
     by_platform: tuple[tuple[str, Target], ...] = ()
+    # Whether the argument, the context or the environment asked for `fallback`.
+    named: bool = field(default=False, compare=False)
 
     def run(self, form: Callable[[Target | None], Callable[..., Any]], *args: Any) -> Any:
         """`form(target)(*args)`, with the target of whichever platform this is compiled for."""
@@ -73,18 +75,13 @@ def checked(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
     return _checked(enabled)
 
 
-def named_implementation(implementation: Implementation) -> Implementation:
-    """What the argument, the context or the environment asks for. None leaves the choice to us."""
-    return implementation or _default.value or os.environ.get(_VARIABLE) or None
-
-
 def choose(op: str, implementation: Implementation, *, defer_to_cublas: bool = False) -> Choice:
     if implementation is None:
         implementation = _default.value
     if implementation is not None:
-        return Choice(_resolve(implementation, op))
+        return Choice(_resolve(implementation, op), named=True)
     if name := os.environ.get(_VARIABLE):
-        return Choice(_resolve(name, _VARIABLE))
+        return Choice(_resolve(name, _VARIABLE), named=True)
     warn_if_a_plugin_is_the_default()
     if built_with_metal() and (reason := why_unusable("metal")):
         _warn_of_no_metal(reason)
