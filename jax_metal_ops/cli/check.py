@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jax_metal_ops.cli.usage import UsageError
 from jax_metal_ops.msl.clang import zig_path
-from jax_metal_ops.msl.errors import Finding
+from jax_metal_ops.msl.errors import CompileError, Finding
 from jax_metal_ops.msl.preprocess import read_source
 from jax_metal_ops.msl.strict import check
 from jax_metal_ops.testing.shipped import DTYPES, STEMS, specialisations
@@ -91,7 +91,12 @@ def _reports(jobs: Sequence[tuple[str, Future[list[Finding]]]]) -> Iterator[str]
     """Each finding once, with the first specialisation that has it."""
     seen = set()
     for label, job in jobs:
-        for finding in job.result():
+        try:
+            findings = job.result()
+        except CompileError as error:
+            reason = str(error).partition("\n")[0]
+            raise UsageError(f"check could not finish: {reason}") from None
+        for finding in findings:
             if finding not in seen:
                 seen.add(finding)
                 yield f"{finding}\n    in {label}" if label else str(finding)

@@ -42,7 +42,7 @@ def metal_call(
         threadgroup: the threads of one threadgroup, at most 1024 in all.
         threadgroup_memory: the bytes of each `threadgroup` parameter, in slot order.
         constants: the values of function constants, by name or by index.
-        include_dirs: where to look for included files, after the folder of `source`.
+        include_dirs: where to look for included files, after the including file's folder.
         implementation: "metal", "cuda", "emulator", or None for the best present.
 
     Returns:

@@ -12,9 +12,9 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("JAX_METAL_OPS_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jax-metal-ops"
+    """It still starts with `~` if the user has no home folder, as in some containers."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jax-metal-ops")
+    return Path(os.path.expanduser(os.environ.get("JAX_METAL_OPS_CACHE") or default))
 
 
 @functools.cache
@@ -29,8 +29,8 @@ def _translator_digest() -> str:
 
 def cached(inputs: Iterable[str], build: Callable[[], bytes]) -> bytes:
     """What `build` returns, from disk if these inputs have been built before."""
-    key = hashlib.sha256("\0".join([_translator_digest(), *inputs]).encode()).hexdigest()
-    path = cache_folder() / key
+    key = "\0".join([_translator_digest(), *inputs]).encode(errors="surrogatepass")
+    path = cache_folder() / hashlib.sha256(key).hexdigest()
     if (image := _read(path)) is None:
         image = build()
         _write(path, image)
@@ -48,6 +48,8 @@ def _read(path: Path) -> bytes | None:
 
 def _write(path: Path, image: bytes) -> None:
     try:
+        if path.parts[0] == "~":
+            raise OSError(None, "there is no home folder")
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         # Renamed into place, so that another process never reads half a file.
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:

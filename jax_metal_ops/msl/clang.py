@@ -2,12 +2,15 @@
 
 import importlib.metadata
 import importlib.util
+import signal
 import subprocess
 from pathlib import Path
 
 from jax_metal_ops.msl.errors import CompileError
 
 INCLUDE = Path(__file__).parent / "include"
+# Some faulty sources keep clang busy without end.
+_MAX_SECONDS = 600
 # Clang turns these on by itself for x86, but not for arm64.
 _FEATURES = (
     *("__opencl_c_generic_address_space", "__opencl_c_program_scope_global_variables"),
@@ -51,13 +54,19 @@ def check_syntax(code: str, *flags: str) -> str:
 
 
 def _run(arguments: tuple[str, ...], text: str) -> subprocess.CompletedProcess[str]:
-    done = subprocess.run(
-        [zig_path(), *arguments],
-        input=text,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-    )
+    try:
+        done = subprocess.run(
+            [zig_path(), *arguments],
+            input=text,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=_MAX_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise CompileError(f"zig {arguments[0]} did not finish in {_MAX_SECONDS} s") from None
+    if done.returncode < 0:
+        raise CompileError(f"zig {arguments[0]} was stopped: {signal.strsignal(-done.returncode)}")
     if done.returncode != 0:
-        raise CompileError(done.stderr.strip() or f"zig {arguments[0]} died ({done.returncode})")
+        raise CompileError(done.stderr.strip() or f"zig {arguments[0]} failed ({done.returncode})")
     return done

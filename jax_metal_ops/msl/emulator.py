@@ -3,13 +3,16 @@
 import functools
 import json
 import platform
+import re
 import sys
 import tempfile
 from pathlib import Path
 
 from jax_metal_ops.msl.cache import cached
 from jax_metal_ops.msl.clang import INCLUDE, OPENCL_MODE, run_zig, zig_version
+from jax_metal_ops.msl.division import guard_divisions
 from jax_metal_ops.msl.entry import kernel_call
+from jax_metal_ops.msl.errors import CompileError
 from jax_metal_ops.msl.instrument import instrument
 from jax_metal_ops.msl.library import standard_library
 from jax_metal_ops.msl.options import EmulatorOptions
@@ -29,11 +32,15 @@ _CODE_FLAGS = (
     *(_MAC_FLAGS if _ON_MAC else ()),
     # Tests spend more time compiling kernels than running them.
     "-fno-unroll-loops",
+    # Or a function that lacks a `return` would run on into whatever follows it.
+    "-fno-strict-return",
 )
 _CHECKED_FLAGS = (
-    *("-O1", "-gline-tables-only", "-S", "-emit-llvm"),
+    *("-O1", "-gline-tables-only"),
     *("-fsanitize=array-bounds", "-fsanitize-trap=array-bounds"),
 )
+# Half of a fiber's stack in cc/emulator/fiber.cc.
+_MAX_FRAME_BYTES = 128 << 10
 
 
 def compile_for_emulator(source: str, name: str, options_json: str) -> bytes:
@@ -73,7 +80,14 @@ void jmo_entry(const JmoLaunch* jmo_launch, unsigned jmo_group, unsigned jmo_ind
 
 def _compile(code: str, *flags: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
-        run_zig("clang", *flags, *_CODE_FLAGS, "-c", "-o", f"{folder}/code.o", "-", text=code)
+        outputs = ("-fstack-usage", "-c", "-o", f"{folder}/code.o")
+        run_zig("clang", *flags, *_CODE_FLAGS, *outputs, "-", text=code)
+        frames = re.findall(rb"\t(\d+)\t", Path(folder, "code.su").read_bytes())
+        if (largest := max(map(int, frames))) > _MAX_FRAME_BYTES:
+            raise CompileError(
+                f"a thread's local variables take {largest} bytes, "
+                f"past the emulator's limit of {_MAX_FRAME_BYTES}"
+            )
         return Path(folder, "code.o").read_bytes()
 
 
@@ -100,9 +114,9 @@ def _link(*objects: bytes) -> bytes:
 
 
 def _build(code: str, options: EmulatorOptions) -> bytes:
-    if not options.checked:
-        return _link(_compile(code, *OPENCL_MODE, "-O2"), _support())
-    module = run_zig(
-        "clang", *OPENCL_MODE, *_CODE_FLAGS, *_CHECKED_FLAGS, "-o", "-", "-", text=code
-    )
-    return _link(_compile(instrument(module), "-x", "ir", "-O0"), _support())
+    flags = (*OPENCL_MODE, *_CODE_FLAGS, *(_CHECKED_FLAGS if options.checked else ("-O2",)))
+    module = run_zig("clang", *flags, "-S", "-emit-llvm", "-o", "-", "-", text=code)
+    module = guard_divisions(module)
+    if options.checked:
+        return _link(_compile(instrument(module), "-x", "ir", "-O0"), _support())
+    return _link(_compile(module, "-x", "ir", "-O2", "-Xclang", "-disable-llvm-passes"), _support())

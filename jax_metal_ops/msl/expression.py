@@ -5,12 +5,16 @@ import re
 from collections.abc import Callable
 
 _WORD = re.compile(r"\w+|<<|>>|[<>=!]=|&&|\|\||\S")
-_NUMBER = re.compile(r"(0x[\da-f]+|0b[01]+|\d+)[ul]*", re.IGNORECASE)
+_NUMBER = re.compile(r"(0x[\da-f]+|0b[01]+|0[0-7]*|[1-9]\d{,19})[ul]*", re.IGNORECASE)
 
 
 def _divide(a: int, b: int) -> int:
     # A branch that is not taken may divide by zero.
     return b and abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+def _remainder(a: int, b: int) -> int:
+    return a - _divide(a, b) * b
 
 
 _UNARY: dict[str, Callable[[int], int]] = {
@@ -30,7 +34,7 @@ _BINARY: list[dict[str, Callable[[int, int], int]]] = [
     {"<": operator.lt, ">": operator.gt, "<=": operator.le, ">=": operator.ge},
     {"<<": lambda a, b: a << b % 64, ">>": lambda a, b: a >> b % 64},
     {"+": operator.add, "-": operator.sub},
-    {"*": operator.mul, "/": _divide, "%": lambda a, b: a - _divide(a, b) * b},
+    {"*": operator.mul, "/": _divide, "%": _remainder},
 ]
 
 
@@ -62,7 +66,7 @@ def evaluate(text: str, value_of: Callable[[str], int]) -> int:
             return operand()
         value = binary(level + 1)
         while words[-1] in _BINARY[level]:
-            value = int(_BINARY[level][words.pop()](value, binary(level + 1)))
+            value = _remainder(_BINARY[level][words.pop()](value, binary(level + 1)), 2**64)
         return value
 
     def conditional() -> int:
@@ -75,6 +79,9 @@ def evaluate(text: str, value_of: Callable[[str], int]) -> int:
         otherwise = conditional()
         return chosen if value else otherwise
 
-    result = conditional()
+    try:
+        result = conditional()
+    except RecursionError:
+        raise ValueError("a constant expression is nested too deeply") from None
     expect("")
     return result

@@ -12,6 +12,9 @@ _DEFINITION = re.compile(r"([A-Za-z_]\w*)(?:\(([^)]*)\))?(.*)", re.DOTALL)
 _GAP = "\0"
 _NEEDED_GAP = re.compile(r"(?<=\w)\0+(?=[\w\"'])|(?<=[-+*/%&|^<>=!.:])\0+(?=[-+*/%&|^<>=.:])")
 
+# Roughly in tokens. Forty macros that each double the last would otherwise never finish.
+_MAX_EXPANSION = 5_000_000
+
 
 class _Final(str):
     """A macro's name met inside its own expansion, which is never expanded again."""
@@ -49,6 +52,7 @@ class Macros:
         self._table: dict[str, _Macro] = {}
         self._active: set[str] = set()
         self._place = Place("", 0)
+        self._budget = _MAX_EXPANSION
 
     def __contains__(self, name: str) -> bool:
         return name in self._table
@@ -74,7 +78,10 @@ class Macros:
     def expand(self, text: str, place: Place) -> str:
         """`text` starts at `place`. Every line keeps its number."""
         self._place = place
-        expanded = "".join(self._expand(_PIECE.findall(text)))
+        try:
+            expanded = "".join(self._expand(_PIECE.findall(text)))
+        except RecursionError:
+            raise SourceError(self._place, "macro calls are nested too deeply") from None
         return _NEEDED_GAP.sub(" ", expanded).replace(_GAP, "")
 
     def _expand(self, pieces: list[str]) -> list[str]:
@@ -107,6 +114,9 @@ class Macros:
                 return False
             arguments = self._take_arguments(name, macro, pending)
         replacement = self._substitute(macro, arguments)
+        self._budget -= 8 + len(replacement) + sum(map(len, replacement)) // 8
+        if self._budget < 0:
+            raise SourceError(self._place, f"macros expand to millions of tokens, at '{name}'")
         self._active.add(name)
         pending += [_End(name), _GAP, *reversed(replacement), _GAP]
         return True

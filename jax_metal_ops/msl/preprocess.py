@@ -1,5 +1,6 @@
 """The C preprocessor, for machines that have no clang. Macros may hide a kernel's signature."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,8 +15,12 @@ _PREDEFINED = ("__METAL__ 1", "__METAL_VERSION__ 310", "__METAL_MACOS__ 1", "__H
 _PREDEFINED_BY_CPP = ("__cplusplus 201402L", "__cpp_variable_templates 201304L")
 _METAL_HEADER = re.compile(r"<(metal_\w+|simd/\w+\.h)>")
 _MAX_INCLUDE_DEPTH = 64
+_MAX_INCLUDES = 10_000
 
-_COMMENT_OR_LITERAL = re.compile(rf"{LITERAL}|\w+|(//(?:\\\n|[^\n])*|/\*.*?\*/)", re.DOTALL)
+_COMMENT = r"//(?:\\\n|[^\n])*|/\*.*?(?:\*/|(\Z))"
+_COMMENT_OR_LITERAL = re.compile(rf"{LITERAL}|\w+|({_COMMENT})", re.DOTALL)
+    rf"{LITERAL}|\w+|(//(?:\\\n|[^\n])*|/\*.*?(?:\*/|(\Z)))", re.DOTALL
+)
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w*)((?:\\\n|[^\n])*)", re.MULTILINE)
 _DEFINED = re.compile(r"\bdefined\s*(?:\(\s*(\w+)\s*\)|\s(\w+))")
 _HAS = re.compile(r"\b__has_(\w+)\s*\(([^()]*)\)")
@@ -35,15 +40,18 @@ def preprocess(
     macros = Macros()
     for definition in (*_PREDEFINED, *_PREDEFINED_BY_CPP, *defines):
         macros.define(definition, Place("<command line>", 1))
-    return "".join(_Preprocessor(macros, include_dirs).run(source, file, 0))
+    return "".join(_Preprocessor(macros, file, include_dirs).run(source, file, 0))
 
 
 def read_source(path: Path) -> str:
     return path.read_text("utf-8-sig", errors="replace")
 
 
-def _without_comments(source: str) -> str:
+def _without_comments(source: str, file: str) -> str:
     def blank(found: re.Match[str]) -> str:
+        if found[2] is not None:
+            line = found.string.count("\n", 0, found.start()) + 1
+            raise SourceError(Place(file, line), "'/*' is never closed")
         # As continuations, the lines of a comment keep their count and do not end a directive.
         return found[0] if found[1] is None else " " + "\\\n" * found[1].count("\n")
 
@@ -56,21 +64,24 @@ class _Conditional:
     active: bool
     # Whether no later branch may be taken.
     settled: bool
+    has_else: bool = False
 
 
 class _Preprocessor:
-    def __init__(self, macros: Macros, include_dirs: Sequence[Path]) -> None:
+    def __init__(self, macros: Macros, main_file: str, include_dirs: Sequence[Path]) -> None:
         self._macros = macros
+        self._main_file = main_file
         self._include_dirs = include_dirs
+        self._includes = 0
         self._included_once: set[Path] = set()
 
     def run(self, source: str, file: str, depth: int) -> Iterator[str]:
-        text = _without_comments(source)
+        text = _without_comments(source, file)
         place, position = Place(file, 1), 0
         conditionals: list[_Conditional] = []
         yield f"#line 1 {quote(file)}\n"
         for directive in [*_DIRECTIVE.finditer(text), None]:
-            active = all(conditional.active for conditional in conditionals)
+            active = not conditionals or conditionals[-1].active
             code = text[position : directive.start() if directive else None].replace("\\\n", "\n")
             lines = code.count("\n")
             yield self._macros.expand(code, place) if active else "\n" * lines
@@ -108,6 +119,9 @@ class _Preprocessor:
             return
         condition = {"ifdef": f"defined {rest}", "ifndef": f"!defined {rest}", "else": "1"}
         top = stack[-1]
+        if top.has_else:
+            raise SourceError(place, f"#{name} follows #else")
+        top.has_else = name == "else"
         top.active = not top.settled and self._holds(condition.get(name, rest), place)
         top.settled |= top.active
 
@@ -143,9 +157,11 @@ class _Preprocessor:
         return ""
 
     def _find(self, header: str, including: str) -> Path | None:
-        beside = [Path(including).parent] if header[:1] == '"' and including != UNNAMED else []
-        paths = (folder / header[1:-1] for folder in (*beside, *self._include_dirs))
-        return next((path for path in paths if path.is_file()), None)
+        def beside(file: str) -> list[Path]:
+            return [Path(file).parent] if header[:1] == '"' and file != UNNAMED else []
+
+        folders = (*beside(including), *self._include_dirs, *beside(self._main_file))
+        return next(filter(os.path.isfile, (folder / header[1:-1] for folder in folders)), None)
 
     def _include(self, header: str, including: str, place: Place, depth: int) -> Iterator[str]:
         if header[:1] not in ('"', "<"):
@@ -154,5 +170,13 @@ class _Preprocessor:
             raise SourceError(place, f"the included file {header} was not found")
         if depth == _MAX_INCLUDE_DEPTH:
             raise SourceError(place, f"{header} includes itself without end")
-        if path.resolve() not in self._included_once:
-            yield from self.run(read_source(path), str(path), depth + 1)
+        if path.resolve() in self._included_once:
+            return
+        self._includes += 1
+        if self._includes > _MAX_INCLUDES:
+            raise SourceError(place, f"files are included more than {_MAX_INCLUDES} times")
+        try:
+            source = read_source(path)
+        except OSError as error:
+            raise SourceError(place, f"cannot read {header}: {error.strerror}") from None
+        yield from self.run(source, str(path), depth + 1)

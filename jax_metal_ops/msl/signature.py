@@ -1,5 +1,6 @@
 """Reads a kernel's parameters, and the fields of the structs among them."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -150,15 +151,17 @@ def _chosen_slot(source: Sequence[Token], parameter: Sequence[Token]) -> tuple[s
     return None
 
 
-def integer_value(source: Sequence[Token], expression: str, seen: tuple[str, ...] = ()) -> int:
+def integer_value(source: Sequence[Token], expression: str) -> int:
     """Evaluates an expression of literals, and of constants that the source gives a value."""
+    seen: set[str] = set()
 
+    @functools.cache
     def value_of(name: str) -> int:
         for index, token in enumerate(source[:-1]):
             if token.text == name and source[index + 1].text == "=" and name not in seen:
+                seen.add(name)
                 ends = (i for i in outermost(source, index) if source[i].text in (",", ";", "}"))
-                value = spell(source[index + 2 : next(ends, None)])
-                return integer_value(source, value, (*seen, name))
+                return evaluate(spell(source[index + 2 : next(ends, None)]), value_of)
         raise ValueError(f"cannot find the value of '{name}'")
 
     return evaluate(expression, value_of)

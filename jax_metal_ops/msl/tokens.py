@@ -18,7 +18,7 @@ _TOKEN = re.compile(
         ({LITERAL} | \w+ | :: | -> | . | \Z)""",
     re.VERBOSE | re.DOTALL | re.MULTILINE,
 )
-_LINE_MARKER = re.compile(r'\s*#\s*(?:line\s+)?(\d+)\s*(?:"((?:\\.|[^"\\])*)")?')
+_LINE_MARKER = re.compile(r'\s*#\s*(?:line\s+)?(\d{1,10})\b\s*(?:"((?:\\.|[^"\\])*)")?')
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 
@@ -103,18 +103,22 @@ def closing(tokens: Sequence[Token], opening: int) -> int:
     raise CompileError(f"'{opener}' is never closed in: {spell(tokens[opening : opening + 12])}")
 
 
-def _closing_angle(tokens: Sequence[Token], opening: int) -> int | None:
+def _opens_arguments(tokens: Sequence[Token], opening: int) -> bool:
     """Without knowing which names are templates, takes `a < b` for a comparison by its spaces."""
     before, after = tokens[opening - 1], tokens[min(opening + 1, len(tokens) - 1)]
     if not before.text.isidentifier() or before.text == "operator" or after.text in ("<", "="):
-        return None
-    if tokens[opening].space and after.space and before.text != "template":
-        return None
-    index = opening + 1
-    while index < len(tokens) and tokens[index].text not in (";", ")", "]", "}"):
-        if tokens[index].text == ">" and not _is_comparison(tokens, index):
-            return index
-        index = step_over(tokens, index)
+        return False
+    return not (tokens[opening].space and after.space) or before.text == "template"
+
+
+def _closing_angle(tokens: Sequence[Token], opening: int) -> int | None:
+    index, depth = opening, 0
+    while index < len(tokens) and (text := tokens[index].text) not in (";", ")", "]", "}"):
+        depth += text == "<" and _opens_arguments(tokens, index)
+        depth -= text == ">" and not _is_comparison(tokens, index)
+        if depth == 0:
+            return index if index > opening else None
+        index = (closing(tokens, index) if text in _CLOSERS else index) + 1
     return None
 
 

@@ -5,7 +5,7 @@ import functools
 from dataclasses import dataclass
 
 from jax_metal_ops.msl.declarations import Declaration, declarations
-from jax_metal_ops.msl.errors import CompileError, Place
+from jax_metal_ops.msl.errors import CompileError, Place, SourceError
 from jax_metal_ops.msl.signature import Parameter, read_parameters
 from jax_metal_ops.msl.tokens import Token, places, require_balanced, spell, step_over, tokenize
 
@@ -25,7 +25,10 @@ class Unit:
     def __init__(self, preprocessed: str) -> None:
         self.tokens = tokenize(preprocessed)
         require_balanced(self.tokens)
-        self.declarations = declarations(self.tokens)
+        try:
+            self.declarations = declarations(self.tokens)
+        except RecursionError:
+            raise SourceError(self.place(self.tokens[0]), "scopes are nested too deeply") from None
         self.functions = [found for found in self.declarations if found.kind == "function"]
         self.kernels = [
             kernel

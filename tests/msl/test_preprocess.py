@@ -103,6 +103,9 @@ def test_lines_keep_their_numbers():
         ("#define F(a) a\n\nF(1, 2)", "3: error: macro 'F' takes 1 arguments, got 2"),
         ("#define F(a) a\nF(1", "2: error: the call of macro 'F' is never closed"),
         ('#include "self.h"', "1: error: .* includes itself without end"),
+        ("#if 0\n#else\n#elif 1\n#endif", "3: error: #elif follows #else"),
+        ("a;\n/* b; /* c;", "2: error: '/\\*' is never closed"),
+        ("#if 09\n#endif", "1: error: cannot evaluate '09'"),
     ],
 )
 def test_errors(tmp_path, text, message):

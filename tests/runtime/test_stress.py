@@ -1,0 +1,118 @@
+"""Crowds, shortages and kernels that would bring a CPU down. Afterwards the next call works."""
+
+import os
+import resource
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from mlx_sources import needs_clang
+
+import jax_metal_ops as jmo
+from jax_metal_ops.msl import emulator
+from jax_metal_ops.runtime.choice import Target
+
+pytestmark = needs_clang
+ERRORS = (jax.errors.JaxRuntimeError, ValueError)
+X = np.arange(32, dtype=np.int32)
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def run(body, x=X, *, checked=False):
+    source = f"""#include <metal_stdlib>
+    kernel void k(device const int* x, device int* y, uint i [[thread_position_in_grid]]) {{
+      {body}
+    }}"""
+    (y,) = jmo.metal_call(
+        *(source, "k", jax.device_put(x), jax.ShapeDtypeStruct(x.shape, x.dtype)),
+        grid=x.size,
+        threadgroup=32,
+        implementation=Target("emulator", "apple", checked=checked),
+    )
+    return np.asarray(y)
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """Notes the source of each kernel that the emulator asks for."""
+    sources, cached = [], emulator.cached
+
+    def noting(inputs, build):
+        sources.append(inputs)
+        return cached(inputs, build)
+
+    monkeypatch.setattr(emulator, "cached", noting)
+    return sources
+
+
+@pytest.mark.parametrize("checked", [False, True])
+def test_integer_division_never_traps(checked):
+    x = np.array([[7, 0], [-(2**31), -1], [-7, 2], [7, -1]] * 4, np.int32).ravel()
+    body = """int a = x[i & ~1u], b = x[i | 1];
+    y[i] = i % 2 ? a % b : i < 8 ? a / b : i < 16 ? int(uint(a) / uint(b)) : int(long(a) / b);"""
+    y = run(body, x, checked=checked).reshape(4, 4, 2)
+    assert y[:3, 2:, 0].tolist() == [[-3, -7], [2**31 - 4, 0], [-3, -7]]
+    assert y[0, 2:, 1].tolist() == [-1, 0]
+
+
+@pytest.mark.parametrize("checked", [False, True])
+def test_local_arrays_past_the_stack_are_refused(checked):
+    body = "int a[{0}]; for (int j = 0; j < {0}; ++j) a[j] = j * x[i]; y[i] = a[x[i]];"
+    with pytest.raises(ERRORS, match=r"local variables take \d+ bytes, past the emulator's limit"):
+        run(body.format(100_000), checked=checked)
+    np.testing.assert_array_equal(run(body.format(32_000), checked=checked), X * X)
+
+
+def test_sixteen_threads_share_one_compilation(builds):
+    inputs = [np.arange(32 * count, dtype=np.int32) for count in range(1, 17)]
+    with ThreadPoolExecutor(16) as threads:
+        results = list(threads.map(lambda x: run("y[i] = x[i] + 16;", x), inputs))
+    np.testing.assert_array_equal(np.concatenate(results), np.concatenate(inputs) + 16)
+    assert len(builds) == 1
+
+
+@pytest.mark.parametrize(
+    ("error", "text"), [(MemoryError(), "MemoryError"), (OSError("no \udc80"), r"no \\udc80")]
+)
+def test_a_failed_compilation_is_named_and_tried_again(monkeypatch, error, text):
+    def fail(inputs, build):
+        raise error
+
+    body = f"y[i] = {len(text)};"
+    with monkeypatch.context() as patch, pytest.raises(ERRORS, match=f"jax-metal-ops: {text}"):
+        patch.setattr(emulator, "cached", fail)
+        run(body)
+    assert run(body).tolist() == [len(text)] * 32
+
+
+def test_a_missing_temporary_folder_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "missing"))
+    with pytest.raises(ERRORS, match=r"missing \(No such file or directory\); TMPDIR"):
+        run("y[i] = -x[i];")
+    monkeypatch.undo()
+    np.testing.assert_array_equal(run("y[i] = -x[i];"), -X)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
+def test_out_of_memory():
+    # The checker wants 48 bytes for each byte of the output, which is 3 GiB here.
+    body, large = "y[i] = x[i];", np.zeros(2**24, np.int32)
+    run(body, checked=True)
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (used + 2**31, limits[1]))
+    try:
+        with pytest.raises(ERRORS, match="jax-metal-ops: out of host memory"):
+            run(body, large, checked=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+    np.testing.assert_array_equal(run(body, checked=True), X)
