@@ -13,6 +13,7 @@ import jax
 from jax_metal_ops.runtime.executors import PLATFORMS, built_with_metal, why_unusable
 from jax_metal_ops.runtime.plugins import warn_if_a_plugin_is_the_default
 from jax_metal_ops.runtime.program import COMMAND_BUFFER_MICROSECONDS
+from jax_metal_ops.runtime.tuning import Tuned, tuned_for
 
 NAMES = (*PLATFORMS, "xla")
 _VARIABLE = "JAX_METAL_OPS_IMPLEMENTATION"
@@ -32,6 +33,8 @@ class Target:
     gpu: Literal["apple", "nvidia"]
     checked: bool = False
     budget_microseconds: int = COMMAND_BUFFER_MICROSECONDS
+    # What `bench --tune` put in place of the tables' entries.
+    tuned: Tuned = ()
 
 
 Implementation = str | Target | None
@@ -125,7 +128,8 @@ def _budget_microseconds() -> int:
 
 def target_for(name: str) -> Target:
     gpu: Literal["apple", "nvidia"] = "nvidia" if name == "cuda" else "apple"
-    return Target(name, gpu, name == "emulator" and _checked.value, _budget_microseconds())
+    is_checked = name == "emulator" and _checked.value
+    return Target(name, gpu, is_checked, _budget_microseconds(), tuned_for(name))
 
 
 def _resolve(name: str | Target, asker: str) -> Target | None:
