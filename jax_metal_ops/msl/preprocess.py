@@ -19,8 +19,6 @@ _MAX_INCLUDES = 10_000
 
 _COMMENT = r"//(?:\\\n|[^\n])*|/\*.*?(?:\*/|(\Z))"
 _COMMENT_OR_LITERAL = re.compile(rf"{LITERAL}|\w+|({_COMMENT})", re.DOTALL)
-    rf"{LITERAL}|\w+|(//(?:\\\n|[^\n])*|/\*.*?(?:\*/|(\Z)))", re.DOTALL
-)
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w*)((?:\\\n|[^\n])*)", re.MULTILINE)
 _DEFINED = re.compile(r"\bdefined\s*(?:\(\s*(\w+)\s*\)|\s(\w+))")
 _HAS = re.compile(r"\b__has_(\w+)\s*\(([^()]*)\)")
