@@ -136,5 +136,9 @@ def fit_memory(tiles: Tiles, columns: int, itemsize: int) -> Tiles:
             tiles = replace(tiles, step=tiles.step // 2)
         else:
             tiles = replace(tiles, buffers=1)
-    padded = rows * (columns * itemsize + 2 * line_bytes)
-    return replace(tiles, swizzled=padded > _THREADGROUP_BYTES)
+    bare = rows * columns * itemsize
+    # With one buffer only a second threadgroup can hide the copies, and Apple has room for one if
+    # each takes half.
+    is_half = tiles.buffers == 1 and 2 * bare <= _THREADGROUP_BYTES
+    room = _THREADGROUP_BYTES // 2 if is_half else _THREADGROUP_BYTES
+    return replace(tiles, swizzled=bare + rows * 2 * line_bytes > room)
