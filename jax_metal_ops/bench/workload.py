@@ -11,7 +11,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_metal_ops.bench.contender import Arrays, Entrant, InJax
-from jax_metal_ops.runtime.choice import Implementation
+from jax_metal_ops.runtime.call import programs_of
+from jax_metal_ops.runtime.choice import Implementation, Target
+from jax_metal_ops.runtime.program import Program
 
 
 class Random:
@@ -87,6 +89,16 @@ class Workload:
             return jax.tree.leaves(outputs)[: self.outputs]
 
         return kept_outputs
+
+    def programs(self, target: Target, *, backward: bool) -> list[Program]:
+        """What it launches, found by tracing alone."""
+        function = self.function(target)
+
+        def both(*inputs: jax.Array) -> Any:
+            outputs, pull_back = jax.vjp(function, *inputs)
+            return pull_back(outputs)
+
+        return programs_of(both if backward else function, *jax.eval_shape(self.inputs))
 
     def entrant(self, implementation: Implementation) -> InJax:
         return InJax(self.function(implementation), carries=self.carried is not None)
