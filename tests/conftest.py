@@ -23,6 +23,8 @@ def _keep_to_own_core():
 
 
 _keep_to_own_core()
+# Tests hold the default tiles, whatever `bench --tune` has saved on this machine.
+os.environ["JAX_METAL_OPS_TUNING"] = "0"
 jax.config.update("jax_num_cpu_devices", 4)
 # Small arrays spend their time in XLA's CPU compiler, and not in what it makes.
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")

@@ -27,8 +27,8 @@ class Contender:
     # Turns what either call returns into one list of arrays, in our layouts.
     to_jax: Callable[[Any], Arrays] = jax.tree.leaves
 
-    def rounds(self, call: Callable[[], Any]) -> list[float]:
-        """The milliseconds a call in each round of back-to-back calls, after one that compiles."""
+    def milliseconds(self, call: Callable[[], Any]) -> float:
+        """The median over rounds of back-to-back calls, after a call that compiles."""
 
         def seconds_per_call(calls: int) -> float:
             start = time.perf_counter()
@@ -42,10 +42,7 @@ class Contender:
         # Twice, since the wait after a single call can outweigh the call.
         for _ in range(2):
             calls = max(round(_ROUND_SECONDS / seconds_per_call(calls)), 1)
-        return [1e3 * seconds_per_call(calls) for _ in range(_ROUNDS)]
-
-    def milliseconds(self, call: Callable[[], Any]) -> float:
-        return statistics.median(self.rounds(call))
+        return 1e3 * statistics.median(seconds_per_call(calls) for _ in range(_ROUNDS))
 
 
 # Makes a Contender from a workload's floating inputs and a cotangent for each output.

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 import jax_metal_ops as jmo
 from jax_metal_ops.bench import mlx_peers
-from jax_metal_ops.bench.contender import Contender, InJax
+from jax_metal_ops.bench.contender import Contender, Entrant, InJax
 from jax_metal_ops.bench.report import HostTime, Result, Roofline
 from jax_metal_ops.bench.workload import Workload, normals
 from jax_metal_ops.bench.workloads import Size, workloads
@@ -23,8 +23,8 @@ def _rewritten(x: jax.Array) -> jax.Array:
 
 
 def roofline_probes(size: Size, dtype: DTypeLike) -> tuple[Workload, Workload]:
-    """A copy of an array that no cache holds, and a large matmul."""
-    rows, width = 8 * size.batch * size.length, 2048 // size.shrink
+    """A copy of a large array, and a large matmul."""
+    rows, width = 32 * size.length, 2048 // size.shrink
     copy = Workload(
         "copy",
         jmo.gather_rows,
@@ -36,7 +36,7 @@ def roofline_probes(size: Size, dtype: DTypeLike) -> tuple[Workload, Workload]:
         dtype=dtype,
     )
     matmul = next(w for w in workloads(size, dtype) if w.name == "linear")
-    peers = {"XLA": InJax(jnp.matmul), **matmul.peers}
+    peers: dict[str, Entrant] = {"XLA": InJax(jnp.matmul), **matmul.peers}
     return copy, replace(matmul, peers=peers, against_xla_form=False, backward=False)
 
 

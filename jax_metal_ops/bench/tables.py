@@ -49,7 +49,7 @@ def _preamble(report: Report) -> Iterator[str]:
     versions = (f"{n} {report.versions[n]}" for n in _SHOWN_VERSIONS if n in report.versions)
     yield f"{setting(report)}; {', '.join(versions)}."
     if report.tuned:
-        yield f"Tuned tiles are in use for {', '.join(report.tuned)}."
+        yield f"Tuned tiles are in use for {'; '.join(report.tuned)}."
     if roof := report.roofline:
         yield (
             f"Roofline: copies at {roof.bytes_per_second / 1e9:.4g} GB/s ({roof.copied_by}), "

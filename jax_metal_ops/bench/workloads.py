@@ -59,7 +59,7 @@ def _causal_attention(
         seen = np.minimum(seen, window)
     if segment_ids is not None:
         options["segment_ids"] = segment_ids
-        seen = seen - [np.searchsorted(ids, ids) for ids in segment_ids]
+        seen = seen - np.stack([np.searchsorted(ids, ids) for ids in segment_ids])
     draw = normals((*rows, query_heads, widths[0]), *((*rows, key_heads, w) for w in widths))
     flops = 2 * int(seen.sum()) * query_heads * sum(widths)
     return Workload(name, jmo.dot_product_attention, draw, options, flops)

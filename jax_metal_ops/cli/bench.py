@@ -12,7 +12,7 @@ from typing import TextIO
 
 import jax
 
-from jax_metal_ops.bench import limits, mlx_peers, tables
+from jax_metal_ops.bench import limits, mlx_peers, tables, tune
 from jax_metal_ops.bench.measure import Trial, compilers
 from jax_metal_ops.bench.report import Report
 from jax_metal_ops.bench.workload import Workload
@@ -24,11 +24,15 @@ from jax_metal_ops.cli.usage import (
     positive_int,
     resolve_implementation,
 )
+from jax_metal_ops.runtime import tuning
+from jax_metal_ops.runtime.choice import target_for
 from jax_metal_ops.testing.compare import BOUNDS, device_for
 
 _DEFAULT_SIZES = {"cuda": "full", "emulator": "tiny"}
 _PEER_PACKAGES = ("torch", "triton", "fla-core", "mlx")
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _HOST = "host"
+_ON_MAC = sys.platform == "darwin"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,21 +60,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON instead of a table")
     form.add_argument("--markdown", action="store_true", help="print the table as Markdown")
-    parser.add_argument(
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw a .png, .svg or .pdf")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument(
         "--from", dest="saved", type=Path, metavar="FILE", help="show a saved --json; time nothing"
     )
+    instead.add_argument(
+        "--tune", action="store_true", help="find this device's best tiles, and keep them"
+    )
+    instead.add_argument("--forget-tuning", action="store_true", help="go back to default tiles")
 
 
 def _matches(name: str, workload: str, group: str) -> bool:
     return name == group or fnmatch.fnmatchcase(workload, name)
 
 
-def _choose(names: Sequence[str], known: Sequence[Workload]) -> list[Workload]:
+def _choose(
+    names: Sequence[str], known: Sequence[Workload], kind: str, *other_groups: str
+) -> list[Workload]:
     for name in names:
-        if name != _HOST and not any(_matches(name, w.name, w.group) for w in known):
-            groups = [*dict.fromkeys(w.group for w in known), _HOST]
+        if name not in other_groups and not any(_matches(name, w.name, w.group) for w in known):
+            groups = [*dict.fromkeys(w.group for w in known), *other_groups]
             raise UsageError(
-                f"there is no workload {name!r}; choose from {', '.join(w.name for w in known)}, "
+                f"there is no {kind} {name!r}; choose from {', '.join(w.name for w in known)}, "
                 f"or the groups {', '.join(groups)}"
             )
     return [w for w in known if not names or any(_matches(n, w.name, w.group) for n in names)]
@@ -84,13 +96,22 @@ def _versions() -> dict[str, str]:
     return found
 
 
-def _measure(arguments: argparse.Namespace, report: Report, table: TextIO) -> None:
-    implementation, size, dtype = report.implementation, SIZES[report.size], report.dtype
+def _jobs(arguments: argparse.Namespace) -> int:
+    return arguments.jobs or os.cpu_count() or 1
+
+
+def _measure(
+    arguments: argparse.Namespace, implementation: str, size_name: str, table: TextIO
+) -> Report:
+    size, dtype = SIZES[size_name], arguments.dtype
+    report = Report(implementation, device_of(implementation), dtype, size_name, _versions())
+    if implementation != "xla":
+        report.tuned = dict(target_for(implementation).tuned)
     known = workloads(size, dtype, slow_peers=arguments.slow_peers) + variants(size, dtype)
-    chosen = {workload.name: workload for workload in _choose(arguments.names, known)}
+    chosen = {w.name: w for w in _choose(arguments.names, known, "workload", _HOST)}
     bases = {workload.base for workload in chosen.values()}
     with_peers = not arguments.no_peers
-    if with_peers and sys.platform == "darwin" and not mlx_peers.installed():
+    if with_peers and _ON_MAC and not mlx_peers.installed():
         print(f"To compare with MLX, install it: {mlx_peers.INSTALL}", file=sys.stderr)
 
     trials = [
@@ -101,7 +122,7 @@ def _measure(arguments: argparse.Namespace, report: Report, table: TextIO) -> No
     wanted = limits.roofline_probes(size, dtype) if with_peers and trials else ()
     probes = [Trial(probe, implementation) for probe in wanted]
     # All of it ends before anything is timed, since compiling takes the host and the device.
-    if trials and (jobs := arguments.jobs or os.cpu_count() or 1) > 1:
+    if trials and (jobs := _jobs(arguments)) > 1:
         print("Compiling...", file=sys.stderr, flush=True)
         with compilers(jobs) as pools:
             for trial in (*trials, *probes):
@@ -115,6 +136,7 @@ def _measure(arguments: argparse.Namespace, report: Report, table: TextIO) -> No
     for trial in trials:
         report.results.append(trial.run())
         print(tables.rows(report, report.results[-1]), file=table, flush=True)
+    return report
 
 
 def _read(path: Path) -> Report:
@@ -126,25 +148,93 @@ def _read(path: Path) -> Report:
         raise UsageError(f"{path} is not the output of bench --json: {error}") from None
 
 
+def _tune(arguments: argparse.Namespace, implementation: str, size: str) -> int:
+    if implementation == "xla":
+        raise UsageError("--tune needs an implementation with kernels, and this is 'xla'")
+    target = target_for(implementation)
+    contests = list(tune.contests(target.gpu, SIZES[size], arguments.dtype))
+    tunable = list({contest.workload.name: contest.workload for contest in contests}.values())
+    chosen = [workload.name for workload in _choose(arguments.names, tunable, "tunable workload")]
+    winners, path = dict(tuning.saved(implementation)), tuning.path_for(implementation)
+
+    def save() -> None:
+        try:
+            tuning.save(implementation, winners)
+        except OSError as error:
+            advice = "set JAX_METAL_OPS_CACHE to a writable folder"
+            raise UsageError(f"cannot write {path} ({error.strerror}); {advice}") from None
+
+    # Now, and not after minutes of work.
+    save()
+    print(f"Tuning {implementation} on {device_of(implementation)}, {arguments.dtype}, size {size}")
+    any_wrong = False
+    for contest in (contest for contest in contests if contest.workload.name in chosen):
+        outcome = tune.hold(contest, target, _jobs(arguments))
+        print(tune.describe(contest, outcome), flush=True)
+        any_wrong |= any(timing.wrong for timing in outcome.timings.values())
+        winners.pop(contest.tunable.name, None)
+        if outcome.winner:
+            winners[contest.tunable.name] = outcome.winner
+        save()
+    print(f"Saved in {path}." + ("" if tuning.is_on() else f" {tuning.VARIABLE}=0 ignores it."))
+    return int(any_wrong)
+
+
+def _forget_tuning() -> None:
+    try:
+        print("\n".join(f"Removed {path}" for path in tuning.forget()) or "Nothing is tuned.")
+    except OSError as error:
+        raise UsageError(f"cannot remove {error.filename}: {error.strerror}") from None
+
+
+def _check_flags(arguments: argparse.Namespace) -> None:
+    shown = arguments.json or arguments.markdown or arguments.plot
+    if shown and (arguments.tune or arguments.forget_tuning):
+        raise UsageError("tuning has no --json, --markdown or --plot; run bench again for those")
+    if arguments.names and (arguments.saved or arguments.forget_tuning):
+        raise UsageError(f"{'--from' if arguments.saved else '--forget-tuning'} takes no names")
+    if plot := arguments.plot:
+        if plot.suffix.lower() not in _PLOT_SUFFIXES:
+            raise UsageError(f"--plot: {plot} must end in one of {', '.join(_PLOT_SUFFIXES)}")
+        if os.path.isdir(plot) or not os.access(plot.parent, os.W_OK):
+            raise UsageError(f"--plot: cannot write {plot}")
+
+
+def _plot(report: Report, path: Path) -> None:
+    # Imported late, since Matplotlib takes a second.
+    from jax_metal_ops.bench.plot import draw
+
+    if not report.results:
+        raise UsageError("--plot: no workload was timed, so there is nothing to draw")
+    try:
+        draw(report, path)
+    except OSError as error:
+        raise UsageError(f"--plot: cannot write {path}: {error.strerror}") from None
+
+
 def run(arguments: argparse.Namespace) -> int:
+    _check_flags(arguments)
+    if arguments.forget_tuning:
+        _forget_tuning()
+        return 0
     is_plain = not (arguments.json or arguments.markdown)
     if arguments.saved:
-        if arguments.names:
-            raise UsageError("--from shows the whole of a saved run, so it takes no names")
         report = _read(arguments.saved)
         if is_plain:
             print(tables.text(report))
     else:
         implementation = resolve_implementation(arguments.implementation)
         size = arguments.size or _DEFAULT_SIZES.get(implementation, "small")
-        report = Report(
-            implementation, device_of(implementation), arguments.dtype, size, _versions()
-        )
-        # The table still shows progress, and peers may print, where neither spoils the output.
-        table = sys.stdout if is_plain else sys.stderr
-        with jax.default_device(device_for(implementation)), contextlib.redirect_stdout(sys.stderr):
-            _measure(arguments, report, table)
+        with jax.default_device(device_for(implementation)):
+            if arguments.tune:
+                return _tune(arguments, implementation, size)
+            # The table still shows progress, and peers may print, where neither spoils the output.
+            table = sys.stdout if is_plain else sys.stderr
+            with contextlib.redirect_stdout(sys.stderr):
+                report = _measure(arguments, implementation, size, table)
 
     if not is_plain:
         print(report.to_json() if arguments.json else tables.markdown(report))
+    if arguments.plot:
+        _plot(report, arguments.plot)
     return int(any(result.failed for result in report.results))

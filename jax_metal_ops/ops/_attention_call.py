@@ -114,6 +114,7 @@ class Call:
             max(self.key_width, self.value_width),
             self.query.dtype.itemsize,
             self.flags["SCALE_FIRST"],
+            self.plan.target.tuned,
         )
 
     def specialise(

@@ -1,7 +1,7 @@
 """The delta rule's launches. shaders/lib/delta_chunk.h defines what they hand to one another."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax_metal_ops.ops._launch import LANES, ceil_div, gradient_buffers
 from jax_metal_ops.runtime.op import Gradients
 from jax_metal_ops.runtime.plan import Buffer, Plan
 from jax_metal_ops.runtime.shader import Shader
+from jax_metal_ops.runtime.tuning import Tunable
 
 # Up to this many tokens go one at a time, unless gradients are wanted.
 RECURRENT_LENGTH = 8
@@ -43,6 +44,14 @@ _TILINGS = {
     ("nvidia", False): _Tiling(overlap=True, sweep=4, resident_prepares=4, resident_gradients=2),
     ("nvidia", True): _Tiling(overlap=True, sweep=4, resident_prepares=3, resident_gradients=2),
 }
+
+
+def tunable_tiling(gpu: str, per_channel: bool, itemsize: int) -> Tunable[_Tiling]:
+    def rivals(tiling: _Tiling) -> list[_Tiling]:
+        return [replace(tiling, overlap=o, sweep=s) for o in (False, True) for s in (1, 2, 4)]
+
+    name = f"{'delta-rule-kda' if per_channel else 'delta-rule'}, {8 * itemsize}-bit"
+    return Tunable(name, _TILINGS[gpu, per_channel], rivals)
 
 
 class _Call:
@@ -80,7 +89,8 @@ class _Call:
         self.key_strips = ceil_div(self.key_width, _FRAGMENT)
         self.value_strips = ceil_div(self.value_width, _FRAGMENT)
         self.per_channel = g.ndim == 4
-        self.tiling = _TILINGS[plan.target.gpu, self.per_channel]
+        tunable = tunable_tiling(plan.target.gpu, self.per_channel, q.dtype.itemsize)
+        self.tiling = tunable.choose(plan.target.tuned)
         self.state_shape = (batch, heads, self.key_width, self.value_width)
         self.state_dtype = jnp.float32 if initial_state is None else initial_state.dtype
         # That of q or k, with a head for each value head.

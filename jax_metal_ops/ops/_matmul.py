@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from jax_metal_ops.ops._arguments import Arguments
 from jax_metal_ops.ops._launch import LANES, ceil_div, pack_width, round_up
 from jax_metal_ops.runtime.plan import Buffer, Plan
 from jax_metal_ops.runtime.shader import Shader
+from jax_metal_ops.runtime.tuning import Tunable
 
 # Kernels count along an axis in 32 bits, with room to step past its end.
 MAX_LENGTH = 2**30
@@ -65,6 +66,48 @@ _TILINGS = {
         Tiling(64, 32, 16, 32, 16, stages=3, swizzled=False, resident=4),
     ),
 }
+
+
+def tunable_tiling(gpu: str, itemsize: int) -> Tunable[Tiling]:
+    """The large tiling, and those near it that fit Apple's threadgroup memory."""
+
+    def staged_bytes(tiling: Tiling, padding: int) -> int:
+        # Either side of a block may be its rows, each of which is padded.
+        sides = (tiling.rows, tiling.columns)
+        blocks = (n * tiling.depth * itemsize + max(n, tiling.depth) * padding for n in sides)
+        return tiling.stages * sum(blocks)
+
+    def neighbours(default: Tiling) -> Iterator[Tiling]:
+        for tiling in _resized(default):
+            smallest = min(tiling.simd_rows, tiling.simd_columns, tiling.depth)
+            sums = tiling.simd_rows * tiling.simd_columns // LANES
+            if smallest < 16 or sums > 128 or not tiling.stages or not 64 <= tiling.threads <= 256:
+                continue
+            if staged_bytes(tiling, padding=0) <= 32 * 1024:
+                yield dataclasses.replace(
+                    tiling,
+                    swizzled=default.swizzled or staged_bytes(tiling, padding=16) > 32 * 1024,
+                    resident=max(default.resident * default.threads // tiling.threads, 1),
+                )
+
+    return Tunable(f"matmul, {8 * itemsize}-bit", _TILINGS[gpu, itemsize][0], neighbours)
+
+
+def _resized(tiling: Tiling) -> Iterator[Tiling]:
+    """With a stage more or fewer, or with some sizes halved or doubled together."""
+    for stages in (tiling.stages - 1, tiling.stages + 1):
+        yield dataclasses.replace(tiling, stages=stages)
+    for names in (
+        ["depth"],
+        ["rows"],
+        ["columns"],
+        ["simd_rows"],
+        ["rows", "simd_rows"],
+        ["columns", "simd_columns"],
+    ):
+        for factor in (0.5, 2):
+            sizes: dict[str, Any] = {name: int(getattr(tiling, name) * factor) for name in names}
+            yield dataclasses.replace(tiling, **sizes)
 
 
 @dataclass(frozen=True)
@@ -135,7 +178,9 @@ class Products:
         self, rows: int, columns: int, inner: int = 0, *, copies: int = 1
     ) -> tuple[Tiling, int]:
         """The tiling for `copies` products of this size, and how many ways to split `inner`."""
-        large, small = _TILINGS[self.plan.target.gpu, self.dtype.itemsize]
+        target, itemsize = self.plan.target, self.dtype.itemsize
+        large = tunable_tiling(target.gpu, itemsize).choose(target.tuned)
+        small = _TILINGS[target.gpu, itemsize][1]
         most_splits = max(inner // _SHORTEST_SPLIT, 1)
         fills_tiles = rows > large.rows // 2 and columns > large.columns // 2
         fills_gpu = copies * large.count(rows, columns) * most_splits >= self.cores

@@ -113,6 +113,8 @@ def tuned_for(executor: str) -> Tuned:
 
 def save(executor: str, winners: Mapping[str, str]) -> None:
     path = path_for(executor)
+    if path.parts[0] == "~":
+        raise OSError(None, "there is no home folder")
     # The cache folder also holds code that is loaded, so it is private to its owner.
     path.parent.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     path.parent.mkdir(exist_ok=True)

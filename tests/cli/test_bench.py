@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
+from jax_metal_ops.bench import mlx_peers
 from jax_metal_ops.bench.contender import Contender, InJax
 from jax_metal_ops.bench.measure import Trial
-from jax_metal_ops.bench.workloads import SIZES, variants, workloads
+from jax_metal_ops.bench.report import Entry, HostTime, Report, Result, Roofline, Timing, Work
+from jax_metal_ops.bench.workloads import SIZES, Size, variants, workloads
 from jax_metal_ops.cli import main
 from jax_metal_ops.testing.samples import op_stems, samples
 
@@ -99,6 +101,98 @@ def test_flops_count_only_the_visible_pairs():
     assert 230 < ids.size / (ids[:, -1] + 1).sum() < 280
 
 
-def test_an_unknown_workload_is_one_line(capsys):
-    assert main(["bench", "nonsense", "--size", "tiny"]) == 2
-    assert "there is no workload 'nonsense'; choose from attention-64" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("attention-window", "attention-decode", "delta-rule-kda", "delta-rule-decode"),
+        *("rms-norm", "linear"),
+    ],
+)
+def test_mlx_computes_what_we_do(name):
+    pytest.importorskip("mlx.core")
+    with jax.default_device(jax.devices("cpu")[0]):
+        # Several heads and rows, or a wrong layout would go unseen.
+        workload = next(w for w in workloads(Size(2, 8, 8, 5), "bfloat16") if w.name == name)
+        alone = dataclasses.replace(workload, peers={"MLX": workload.peers["MLX"]})
+        (mlx,) = Trial(alone, "xla").run().peers
+    for timing in (mlx.forward, mlx.forward_backward)[: 1 + workload.backward]:
+        assert timing.failure is None
+        assert timing.difference < 2e-2
+
+
+def test_a_mac_without_mlx_is_told_how_to_install_it(monkeypatch, capsys):
+    monkeypatch.setattr("jax_metal_ops.cli.bench._ON_MAC", True)
+    monkeypatch.setattr(mlx_peers, "installed", lambda: False)
+    assert main(["bench", "host", "--implementation", "xla"]) == 0
+    assert "pip install 'mlx>=0.32.5'" in capsys.readouterr().err
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def result(name, flops, ms, peers=(), base=None):
+        work = {"forward": Work(flops, 10**9), "forward_backward": Work(3 * flops, 2 * 10**9)}
+        return Result(
+            name, "bfloat16", [[2, 3]], work, Entry("cuda", *map(Timing, ms)), peers, base
+        )
+
+    peer = Entry("a|b $^$", Timing(8.0), Timing(failure="it has *none*"))
+    results = [
+        result("by-flops", 10**11, (2.0, 12.0), [peer]),
+        result("by-bytes", 0, (0.625, 2.0)),
+        result("variant", 10**10, (0.3, 1.2), base="by-flops"),
+    ]
+    limits = Roofline(2e12, "XLA", 1e14, "XLA"), HostTime(25.0, 15.0)
+    report = Report("cuda", "a card", "bfloat16", "full", {"jax": "1"}, {}, *limits, results)
+    (path := tmp_path / "run.json").write_text(report.to_json())
+    return path
+
+
+def test_a_saved_run_as_a_table(saved, capsys):
+    assert main(["bench", "--from", str(saved)]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines[2].endswith("ours adds 10.0 µs.")
+    assert lines[5:10] == [
+        "by-flops 2x3",
+        "cuda 2.00 50% 12.0 25% 50 TFLOP/s",
+        "a|b $^$ 8.00 0.25 12% backward: it has *none*",
+        "by-bytes 2x3",
+        "cuda 0.625 80% 2.00 50% 1600 GB/s",
+    ]
+    assert lines[-1] == "variant 0.300 1.50 167% 1.20 1.00 83% base: by-flops"
+
+
+def test_a_saved_run_as_markdown_and_a_picture(saved, capsys):
+    picture = saved.with_suffix(".svg")
+    assert main(["bench", "--from", str(saved), "--markdown", "--plot", str(picture)]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert r"| by-flops, 2x3 | 2.00 / 12.0 | 50% / 25% | a\|b $^$ | 8.00 | 0.25 |" in lines
+    assert lines[-1] == r"- by-flops, a\|b $^$: backward: it has \*none\*"
+    assert all(name in picture.read_text() for name in ("by-bytes", "variant", "ours (cuda)"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("{", "["), ('"format": 1', '"format": 2'), ('"work"', '"toil"'), ("12.0", '"12"')],
+)
+def test_a_damaged_run_is_one_line(saved, capsys, old, new):
+    saved.write_text(saved.read_text().replace(old, new))
+    assert main(["bench", "--from", str(saved)]) == 2
+    assert "run.json is not the output of bench --json" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("nonsense", "there is no workload 'nonsense'; choose from attention-64"),
+        ("--from /no/such.json", "cannot read /no/such.json"),
+        ("--from run.json swiglu", "--from takes no names"),
+        ("--plot picture.txt", "must end in one of .png"),
+        ("--plot /no/such/picture.png", "cannot write /no/such/picture.png"),
+        ("--tune --json", "tuning has no --json"),
+        ("--tune --implementation xla", "needs an implementation with kernels"),
+    ],
+)
+def test_a_mistake_is_one_line(flags, words, capsys):
+    assert main(["bench", *flags.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line

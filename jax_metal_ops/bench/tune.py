@@ -1,0 +1,133 @@
+"""Tries the candidates for a tile table's entry against its default."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_metal_ops.bench.contender import Contender, InJax
+from jax_metal_ops.bench.measure import Trial, call_of, compilers, distance, one_line
+from jax_metal_ops.bench.report import PASSES, Pass, Timing
+from jax_metal_ops.bench.workload import Workload
+from jax_metal_ops.bench.workloads import Size, workloads
+from jax_metal_ops.ops import _attention_tiles, _delta_rule_plan, _matmul
+from jax_metal_ops.runtime.choice import Target
+from jax_metal_ops.runtime.tuning import Tunable
+from jax_metal_ops.testing.compare import BOUNDS
+
+_TURNS = 3
+_LEAST_GAIN = 0.02
+
+
+@dataclass(frozen=True)
+class Contest:
+    tunable: Tunable[Any]
+    workload: Workload
+    timed: Pass
+
+
+@dataclass(frozen=True)
+class Outcome:
+    default_ms: float
+    # By label. Candidates that launch just what the default or an earlier one does are left out.
+    timings: dict[str, Timing]
+    winner: str | None
+
+
+def contests(gpu: str, size: Size, dtype: str) -> Iterator[Contest]:
+    # An odd length, so that the check reaches tiles that hang over an edge.
+    odd = dataclasses.replace(size, length=size.length - 3)
+    named, itemsize = {w.name: w for w in workloads(odd, dtype)}, jnp.dtype(dtype).itemsize
+    for width in _attention_tiles.TUNED_WIDTHS:
+        for kind in _attention_tiles.TUNED_PASSES:
+            tiles = _attention_tiles.tunable_tiles(gpu, kind, width, itemsize)
+            timed: Pass = "forward" if kind == "forward" else "forward_backward"
+            yield Contest(tiles, named[f"attention-{width}"], timed)
+    for name, per_channel in (("delta-rule", False), ("delta-rule-kda", True)):
+        tiling = _delta_rule_plan.tunable_tiling(gpu, per_channel, itemsize)
+        yield Contest(tiling, named[name], "forward_backward")
+    yield Contest(_matmul.tunable_tiling(gpu, itemsize), named["linear"], "forward_backward")
+
+
+def beats(candidate_ms: Sequence[float], default_ms: Sequence[float]) -> bool:
+    """Whether its worst turn is clearly better than the default's best, which noise seldom is."""
+    return max(candidate_ms) < (1 - _LEAST_GAIN) * min(default_ms)
+
+
+def _distinct_entrants(contest: Contest, default: Target) -> dict[str, InJax]:
+    def launches(target: Target) -> Any:
+        programs = contest.workload.programs(target, backward=contest.timed != "forward")
+        return tuple(program.encode() for program in programs)
+
+    seen, entrants = {launches(default)}, {}
+    for label in contest.tunable.candidates():
+        target = dataclasses.replace(default, tuned=((contest.tunable.name, label),))
+        if (launched := launches(target)) not in seen:
+            seen.add(launched)
+            entrants[label] = contest.workload.entrant(target)
+    return entrants
+
+
+def hold(contest: Contest, target: Target, jobs: int) -> Outcome:
+    target = dataclasses.replace(target, tuned=())
+    trial, standard = Trial(contest.workload, target.executor), contest.workload.entrant(target)
+    entrants = _distinct_entrants(contest, target)
+    # The default goes first, or each thread would compile the kernels that they all share.
+    for wave in ([standard], entrants.values()) if jobs > 1 else ():
+        with compilers(jobs) as (pool, _):
+            for entrant in wave:
+                entrant.compile_in(pool, trial.inputs, trial.outputs, backward=True)
+
+    arrays = trial.arrays()
+    default = standard(*arrays)
+    expected = [default.to_jax(call_of(default, which)()) for which in PASSES]
+    bounds = BOUNDS[jnp.dtype(contest.workload.dtype).name]
+
+    def milliseconds(contender: Contender) -> float:
+        return contender.milliseconds(call_of(contender, contest.timed))
+
+    def check_and_time(contender: Contender) -> Timing:
+        try:
+            for which, results, bound in zip(PASSES, expected, bounds, strict=True):
+                difference = distance(contender.to_jax(call_of(contender, which)()), results)
+                if difference > bound:
+                    return Timing(failure=f"differs by {difference:.2g}", wrong=True)
+            return Timing(milliseconds(contender))
+        # A GPU may refuse a kernel that needs many registers.
+        except jax.errors.JaxRuntimeError as error:
+            return Timing(failure=one_line(error))
+
+    default_ms = milliseconds(default)
+    contenders = {label: entrant(*arrays) for label, entrant in entrants.items()}
+    timings = {label: check_and_time(contender) for label, contender in contenders.items()}
+    times = [(timing.ms, label) for label, timing in timings.items() if timing.ms]
+    if not times:
+        return Outcome(default_ms, timings, None)
+    # The best of many may only have been lucky, so it meets the default afresh.
+    _, best = min(times)
+    turns = [(milliseconds(contenders[best]), milliseconds(default)) for _ in range(_TURNS)]
+    return Outcome(default_ms, timings, best if beats(*zip(*turns, strict=True)) else None)
+
+
+def describe(contest: Contest, outcome: Outcome) -> str:
+    default, candidates = dataclasses.asdict(contest.tunable.default), contest.tunable.candidates()
+
+    def changes(label: str) -> str:
+        sizes = dataclasses.asdict(candidates[label]).items()
+        return " ".join(f"{name}={value}" for name, value in sizes if value != default[name])
+
+    lines = [
+        f"{contest.tunable.name} (ms, {contest.timed.replace('_', ' + ')})",
+        f"{outcome.default_ms:10.3f}  default",
+        *(
+            f"{timing.ms:10.3f}  {changes(label)}"
+            if timing.ms
+            else f"{'':10}  {changes(label)}: {timing.failure}"
+            for label, timing in outcome.timings.items()
+        ),
+        f"  keeping {changes(outcome.winner) if outcome.winner else 'the default'}",
+    ]
+    return "\n".join(lines)
