@@ -130,7 +130,7 @@ def _objects(name: str, value: Any) -> list[Any]:
 def _parsed(value: Any) -> Any:
     """Tables store nested values as strings of JSON."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
     return value
 

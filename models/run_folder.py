@@ -70,7 +70,7 @@ class RunFolder:
         def begin() -> int:
             if not (self.path / _RUN).exists():
                 write_record(self.path / _RUN, settings=settings)
-            stored = read_record(self.path / _RUN, "settings")["settings"]
+            stored = read_record(self.path / _RUN, "settings")
             if changes := describe_changes(stored, settings):
                 raise ValueError(f"cannot resume {str(self.path)!r}: {changes}")
             _files.clear_unfinished(self.snapshots.folder)

@@ -24,13 +24,14 @@ def write_record(path: Path, **fields: Any) -> None:
     _files.write_whole(path, json.dumps({"format": FORMAT, **fields}) + "\n")
 
 
-def read_record(path: Path, *fields: str) -> dict[str, Any]:
+def read_record(path: Path, field: str) -> dict[str, Any]:
+    """The object that a record holds under `field`."""
     try:
         record = json.loads(path.read_bytes())
         version = record["format"]
         if version == FORMAT:
-            return {field: record[field] for field in fields}
-    except (ValueError, TypeError, KeyError, FileNotFoundError):
+            return {**record[field]}
+    except (ValueError, TypeError, KeyError, RecursionError, FileNotFoundError):
         raise ValueError(f"{str(path)!r} is missing or damaged") from None
     raise ValueError(
         f"{str(path)!r} has format {version!r}, and this version of jax-metal-ops reads {FORMAT}"
@@ -66,7 +67,7 @@ class Snapshots:
                 raise OSError(None, _cause(error)) from error
 
     def history(self, step: int) -> Any:
-        return read_record(self.path(step) / _RECORD, "history")["history"]
+        return read_record(self.path(step) / _RECORD, "history")
 
     def arrays(self, step: int) -> dict[str, dict[str, np.ndarray]]:
         checkpointer, path = _checkpointer(), self.path(step)

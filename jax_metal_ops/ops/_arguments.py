@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class Arguments:
@@ -75,11 +76,14 @@ class Arguments:
         self._lengths = {axis: length for axis, length in known.items() if not axis.isdigit()}
         return array
 
-    def within(self, name: str, value: Any, low: int, high: int | None = None) -> int:
-        """A static integer from `low` to `high`."""
+    def integer(self, name: str, value: Any) -> int:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             self.refuse(name, "be a Python integer", repr(value), TypeError)
-        if int(value) < low or (high is not None and int(value) > high):
+        return int(value)
+
+    def within(self, name: str, value: Any, low: int, high: int | None = None) -> int:
+        """A static integer from `low` to `high`."""
+        if self.integer(name, value) < low or (high is not None and int(value) > high):
             self.refuse(
                 name, f"be at least {low}" if high is None else f"be {low} to {high}", value
             )
@@ -93,8 +97,10 @@ class Arguments:
             number = float(value)
         except TypeError:
             self.refuse(name, "be a number that is known while tracing", repr(value), TypeError)
-        if not math.isfinite(number):
-            self.refuse(name, "be finite", value)
+        except OverflowError:
+            number = math.inf
+        if not abs(number) <= _LARGEST:
+            self.refuse(name, "be finite in float32", value)
         if number < minimum:
             self.refuse(name, f"be at least {minimum}", value)
         return number

@@ -152,6 +152,8 @@ def test_another_run_is_refused_by_name_and_changes_nothing(out, options, messag
     [
         ("run.json", '{"format": 2}', "run.json' has format 2, and this version .* reads 1"),
         ("run.json", "[]", "run.json' is missing or damaged"),
+        ("run.json", '{"format": 1, "settings": 3}', "run.json' is missing or damaged"),
+        pytest.param("run.json", "[" * 100_000, "run.json' is missing or damaged", id="deep"),
         ("checkpoints/*/checkpoint.json", '{"format": 7}', "checkpoint.json' has format 7"),
         ("checkpoints/*/arrays/**/d/*", "", "step-2' is damaged"),
     ],

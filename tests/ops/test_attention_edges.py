@@ -246,6 +246,8 @@ WIDE = np.ones((2, 5, 2, 257), np.float32)
         ({"causal_block_size": 4}, ValueError, "causal_block_size must be 1 unless is_causal"),
         ({"softcap": 0}, ValueError, "softcap must be positive, got 0"),
         ({"scale": np.nan}, ValueError, "scale must be finite"),
+        ({"scale": 1e39}, ValueError, "scale must be finite in float32"),
+        ({"scale": 10**400}, ValueError, "scale must be finite in float32"),
         ({"is_causal": "yes"}, TypeError, "is_causal must be True or False"),
     ],
 )
