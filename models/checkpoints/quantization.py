@@ -10,7 +10,7 @@ from jax_metal_ops.nn._settings import Settings
 KEY = "simulated_quantization"
 
 
-def read_formats(config: Mapping[str, Any], file: str) -> dict[str, str | None]:
+def read_formats(config: Mapping[str, Any], file: str) -> dict[str, Any]:
     """Every option, or none if the config has no record."""
     if (record := config.get(KEY)) is None:
         return {}

@@ -22,7 +22,7 @@ def test_flags_are_trained_with_saved_and_held_to(capsys):
         return capsys.readouterr()[status != 0]
 
     config = models.HybridConfig(
-        hidden_size=16, mlp_size=16, mixers=["conv"], quantize_weights="mxfp8"
+        hidden_size=32, mlp_size=32, mixers=["conv"], quantize_weights="mxfp8"
     )
     models.save_pretrained(build(models.HybridLM, config), "base")
     models.byte_tokenizer().save("base")

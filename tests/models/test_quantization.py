@@ -68,8 +68,9 @@ def test_switching_gives_the_model_that_the_config_would():
 
 
 def test_the_stored_weights_can_be_rounded_for_good():
-    experts = {"mlps": ["moe"], "num_experts": 3, "quantize_weights": "mxfp4"}
-    model = build(HybridLM, dataclasses.replace(PLAIN, mixers=["conv"], **experts))
+    experts = {"num_experts": 3, "shared_expert_size": 32, "shared_expert_gate": True}
+    model = build(HybridLM, dataclasses.replace(PLAIN, mlps=["moe"], **experts))
+    set_quantization(model, weights="mxfp4")
     expected = with_rounded_kernels(model, "mxfp4")
     set_quantization(expected)
     models.round_weights(model)

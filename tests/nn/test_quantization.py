@@ -10,20 +10,17 @@ from support import assert_bitwise_equal, assert_close
 from jax_metal_ops import nn
 
 
-@pytest.mark.parametrize(
-    ("kind", "sizes", "options", "format"),
-    [
-        (nn.Linear, (40, 40), {}, "mxfp8"),
-        (nn.MoE, (40, 8, 3, 2), {"shared_features": 8, "shared_gate": True}, "mxfp4"),
-    ],
-)
-def test_kernels_round_along_their_inputs_with_straight_through_gradients(
-    kind, sizes, options, format
-):
-    quantized = build(kind, *sizes, **options, quantize_weights=format)
-    expected = with_rounded_kernels(build(kind, *sizes, **options), format)
+def test_a_kernel_rounds_along_its_inputs_with_a_straight_through_gradient():
+    quantized = build(nn.Linear, 40, 40, quantize_weights="mxfp8")
+    expected = with_rounded_kernels(build(nn.Linear, 40, 40), "mxfp8")
     arguments = normal(5, 40), normal(5, 40, seed=1)
     assert_close(*(jitted(m, with_gradients)(*arguments) for m in (quantized, expected)))
+
+
+def test_experts_are_rounded_and_the_router_is_not():
+    quantized = build(nn.MoE, 32, 32, 3, 2, quantize_weights="mxfp4")
+    w, x = weights_of(with_rounded_kernels(quantized, "mxfp4")), normal(5, 32)
+    assert_close(jitted(quantized, nn.MoE.__call__)(x), plain.moe(w, x, top_k=2))
 
 
 @pytest.mark.parametrize(
