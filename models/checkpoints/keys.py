@@ -29,7 +29,8 @@ class Keys:
         return self.values[key] if key in self else default
 
     def size(self, key: str, default: int | None = None, least: int = 1) -> int:
-        return self.check.within(self.prefix + key, self.get(key, default), least)
+        size = self.check.within(self.prefix + key, self.get(key, default), least)
+        return self.check.within(self.prefix + key, size, least, 2**30)
 
     def optional_size(self, key: str) -> int | None:
         return self.size(key) if key in self else None

@@ -27,6 +27,7 @@ from jax_metal_ops.models.hybrid import HybridLM
 from jax_metal_ops.nn._settings import Settings
 
 _HEAD = "lm_head.weight"
+_MAX_AXIS = 2**24
 
 
 def load_pretrained(
@@ -66,6 +67,11 @@ def load_pretrained(
     model = nnx.eval_shape(
         lambda: HybridLM(config, dtype=activations, param_dtype=weights, rngs=nnx.Rngs(0))
     )
+    # Laying the tensors out takes memory for each row, before any shape is compared with the files.
+    for path, variable in variables_of(model).items():
+        if max(variable.shape, default=0) > _MAX_AXIS:
+            where = f"{'.'.join(map(str, path))} the shape {list(variable.shape)}"
+            raise ValueError(f"{folder / CONFIG} gives {where}, past the limit of 2**24 an axis")
     with StoredWeights(folder) as stored:
         shapes = frozenset(stored.shapes.items())
         model.origin = Origin(raw["model_type"], source, commit, folder, json.dumps(raw), shapes)

@@ -90,7 +90,7 @@ def _diagnose(path: Path) -> str | None:
             header = json.loads(file.read(length))
             header.pop("__metadata__", None)
             ends = {name: 8 + length + entry["data_offsets"][1] for name, entry in header.items()}
-        except (ValueError, TypeError, LookupError, AttributeError):
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             return None
     cut = sorted((end, name) for name, end in ends.items() if end > size)
     return f"is truncated in tensor {cut[0][1]}: {size} of {cut[-1][0]} bytes" if cut else None

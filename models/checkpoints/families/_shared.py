@@ -10,6 +10,7 @@ from jax_metal_ops.models.config import HybridConfig
 FULL, LINEAR = "full_attention", "linear_attention"
 QKV_TAPS = ("q_conv", "k_conv", "v_conv")
 SWIGLU = ("gate_proj", "up_proj", "down_proj")
+_MAX_LAYERS = 4096
 
 # Settings that some reader of these files acts on, with the values that we compute.
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -41,7 +42,8 @@ def read_basics(keys: Keys, epsilon: float = 1e-6) -> dict[str, Any]:
 
 
 def layer_numbers(keys: Keys) -> range:
-    return range(keys.size("num_hidden_layers"))
+    key = "num_hidden_layers"
+    return range(keys.check.within(keys.prefix + key, keys.size(key), 1, _MAX_LAYERS))
 
 
 def read_head_dim(keys: Keys) -> int:
