@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from jax_metal_ops.models.hybrid import HybridLM
 from jax_metal_ops.models.loop import History, Job, Loop, StepReport, mean_loss
 from jax_metal_ops.models.lora import projections
+from jax_metal_ops.models.noise import Noise
 from jax_metal_ops.models.packing import Example, Packed, pack
 from jax_metal_ops.models.recipe import Recipe, fingerprint
 from jax_metal_ops.models.records import read_examples
@@ -63,6 +64,7 @@ def finetune(
     tokenizer: Tokenizer,
     data: Data,
     *,
+    objective: str = "next-token",
     steps: int | None = None,
     epochs: float | None = None,
     batch_size: int = 4,
@@ -111,6 +113,7 @@ def finetune(
         The report of each step, and the validation loss before the first.
     """
     check = Settings("finetune")
+    noise = Noise(check, objective, model.config)
     layout = Layout(check, mesh, shard_weights)
     layout.check_batch_size(batch_size)
     if steps is not None and epochs is not None:
@@ -128,6 +131,9 @@ def finetune(
         examples, held_out = _hold_out(examples, validation_fraction, length)
     training = _packed(examples, length, overlong)
     validation = _packed(held_out, length, overlong) if held_out else None
+    for name, rows in (("data", training), ("the validation data", validation)):
+        if rows is not None:
+            noise.check_text(name, rows.input_ids[rows.segment_ids >= 0])
 
     rows_a_step = batch_size * check.size("accumulation", accumulation)
     if steps is None:
@@ -148,9 +154,12 @@ def finetune(
     ).checked(check)
     job = Job(
         recipe=recipe,
-        batches=_shuffled_steps(training, recipe),
-        validation=_in_order(validation, batch_size, layout) if validation else [],
+        batches=noise.training(_shuffled_steps(training, recipe), recipe.seed),
+        validation=noise.validation(
+            _in_order(validation, batch_size, layout) if validation else []
+        ),
         identity={
+            "objective": objective,
             "data": _describe(training),
             "validation data": validation and _describe(validation),
             "LoRA's alpha / rank": sorted(set(scales)),
