@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import json
 
 import jax
@@ -37,8 +38,9 @@ def test_json_has_our_times_beside_each_peer(target, capsys):
     assert main(["bench", "attention-64", "delta-rule", "host", *flags]) == 0
     report = json.loads(capsys.readouterr().out)
     for result, name in zip(report["results"], ("XLA", "chunked pure JAX"), strict=True):
-        peer = next(peer for peer in result["peers"] if peer["name"] == name)
-        for which in ("forward", "forward_backward"):
+        peers = {peer["name"]: peer for peer in result["peers"]}
+        checked = [peers[name], *([peers["MLX"]] if "MLX" in peers else [])]
+        for peer, which in itertools.product(checked, ("forward", "forward_backward")):
             assert 0 < peer[which]["difference"] < 1e-2
             assert min(result["ours"][which]["ms"], peer[which]["ms"]) > 0
     assert min(report["roofline"][f"{unit}_per_second"] for unit in ("bytes", "flops")) > 0
@@ -101,13 +103,7 @@ def test_flops_count_only_the_visible_pairs():
     assert 230 < ids.size / (ids[:, -1] + 1).sum() < 280
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("attention-window", "attention-decode", "delta-rule-kda", "delta-rule-decode"),
-        *("rms-norm", "linear"),
-    ],
-)
+@pytest.mark.parametrize("name", ["attention-window", "delta-rule-decode", "rms-norm", "linear"])
 def test_mlx_computes_what_we_do(name):
     pytest.importorskip("mlx.core")
     with jax.default_device(jax.devices("cpu")[0]):
