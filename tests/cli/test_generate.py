@@ -62,6 +62,7 @@ def test_a_stop_may_span_pieces():
     ("flags", "message"),
     [
         (["--prompt", ""], "the prompt is empty"),
+        (["--prompt", "a", "--mode", "draft"], "--mode draft needs a block-diffusion model"),
         (["--prompt", "a", "--top-p", "2"], "top_p must be above 0 and at most 1"),
         (["--prompt", "a", "--adapter", "/no/such/adapter"], "/no/such/adapter"),
         (["--prompt", "a", "--model", "/no/such/model"], "/no/such/model"),
