@@ -29,8 +29,10 @@ class DeltaPreview(nnx.Module):
         self, taps: Arrays, heads: int, key_dim: int, decay_history: bool, dtype: DTypeLike
     ) -> None:
         self.decay_history = decay_history
+        # One tap leaves no look ahead, and a run's checkpoint cannot hold an empty weight.
+        reach = taps[0].shape[1] - 1
         self.q_conv_right, self.k_conv_right, self.v_conv_right = (
-            nnx.Param(jnp.zeros((left.shape[0], left.shape[1] - 1), dtype)) for left in taps
+            nnx.Param(jnp.zeros((len(left), reach), dtype)) if reach else None for left in taps
         )
         self.logit_scale = nnx.Param(jnp.full(heads, 4, dtype))
         # The history, whose read is scaled by key_dim**-0.5, starts as strong as the whole block.
@@ -43,9 +45,11 @@ class DeltaPreview(nnx.Module):
         self, projected: Arrays, taps: Arrays, before: Arrays, valid: jax.Array
     ) -> list[jax.Array]:
         """Queries, keys and values, each from its projection and the inputs before the block."""
-        rights = (self.q_conv_right[...], self.k_conv_right[...], self.v_conv_right[...])
-        groups = zip(projected, taps, rights, before, strict=True)
-        return [preview_conv(*arguments, valid=valid) for arguments in groups]
+        rights = (self.q_conv_right, self.k_conv_right, self.v_conv_right)
+        return [
+            preview_conv(x, left, left[:, :0] if right is None else right[...], state, valid=valid)
+            for x, left, right, state in zip(projected, taps, rights, before, strict=True)
+        ]
 
     def mix(self, qkv: Arrays, g: jax.Array, state: jax.Array, valid: jax.Array) -> jax.Array:
         """One block a row, after the tokens that left `state`."""

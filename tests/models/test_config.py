@@ -46,6 +46,7 @@ def test_survives_json_and_can_be_hashed():
         (EXPERTS | {"expert_groups": 3}, ValueError, "expert_groups must split the 8 experts"),
         (EXPERTS | {"expert_groups": 4}, ValueError, "expert_groups_per_token must leave 3"),
         ({"tie_embeddings": "no"}, TypeError, "tie_embeddings must be True or False"),
+        ({"latent_query_dim": [1]}, TypeError, "latent_query_dim must be a Python integer"),
         ({"norm_epsilon": float("nan")}, ValueError, "norm_epsilon must be finite"),
         ({"qk_norm": True}, ValueError, "qk_norm must be one of None, 'head', 'all'"),
     ],

@@ -282,6 +282,11 @@ def test_a_config_that_cannot_preview_is_refused(options, message):
         dataclasses.replace(HYBRID, **options)
 
 
+def test_one_tap_makes_no_empty_weight():
+    model = build(HybridLM, dataclasses.replace(HYBRID, delta_conv_size=1))
+    assert all(weight.size for weight in jax.tree.leaves(model))
+
+
 def test_mistaken_calls_are_refused():
     causal = build(HybridLM, HybridConfig(**SIZES, mixers=["gdn"]))
     cache = causal.init_cache(3, 4)
