@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,23 +88,28 @@ def question_set(record: Any, place: str) -> QuestionSet:
     return QuestionSet(state, tuple(questions), id, place)
 
 
+def canonical(text: str) -> str:
+    """What the model reads of a question or an option. An accent can be stored in two ways."""
+    return unicodedata.normalize("NFC", text.strip())
+
+
 def _question(entry: Any) -> Question:
     entry = _fields(entry, _QUESTION_KEYS, required=("question", "options"))
     options = tuple(
         _option(f"option {number}", option)
         for number, option in enumerate(_list("options", entry["options"], 2), 1)
     )
-    if (twice := _repeated(option.strip() for option in options)) is not None:
+    if (twice := _repeated(map(canonical, options))) is not None:
         raise ValueError(f"the option {described(twice)} is given twice")
     answer = None
     if "answer" in entry:
-        given = _option("answer", entry["answer"]).strip()
-        if (answer := next((o for o in options if o.strip() == given), None)) is None:
+        given = canonical(_option("answer", entry["answer"]))
+        if (answer := next((o for o in options if canonical(o) == given), None)) is None:
             raise ValueError(
                 f"answer must be one of the options, {described(list(options))}, "
                 f"got {described(entry['answer'])}"
             )
-    return Question(_words("question", entry["question"]).strip(), options, answer, _id(entry))
+    return Question(_words("question", entry["question"]), options, answer, _id(entry))
 
 
 def _fields(record: Any, keys: Mapping[str, str], required: tuple[str, ...]) -> dict[str, Any]:
@@ -131,7 +137,8 @@ def _state(value: Any) -> str:
             raise ValueError(f"state cannot be written as JSON: {error}") from None
     elif not isinstance(value, str):
         raise ValueError(f"state must be a string, an object or a list, got {described(value)}")
-    return _words("state", value).rstrip()
+    # Space at the start may be a table's or a program's indentation.
+    return unicodedata.normalize("NFC", _words("state", value).rstrip())
 
 
 def _option(name: str, value: Any) -> str:
@@ -146,7 +153,9 @@ def _words(name: str, value: Any) -> str:
 
 def _id(fields: Mapping[str, Any]) -> str | int | None:
     value = fields.get("id")
-    return value if value is None or type(value) is int else as_text("id", value)
+    if value is not None and type(value) not in (str, int):
+        raise ValueError(f"id must be a string or an integer, got {described(value)}")
+    return value
 
 
 def _repeated(values: Iterable[Any]) -> Any:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from jax_metal_ops.models.hybrid import HybridLM
 from jax_metal_ops.models.readout_rows import QuestionRows
+from jax_metal_ops.models.targets import REDUCTIONS
 from jax_metal_ops.nn._settings import Settings
 from jax_metal_ops.ops.gather_rows import gather_rows
 
@@ -31,7 +32,7 @@ def readout_loss(model: HybridLM, rows: QuestionRows, reduction: str = "mean") -
             0 where there is no answer. An answer that is not one of the options gives infinity.
     """
     check = Settings("readout_loss")
-    check.one_of("reduction", reduction, ("mean", "sum", "none"))
+    check.one_of("reduction", reduction, REDUCTIONS)
     log_probs = _log_probs(check, model, rows, 1.0)
     answers = check.integers("rows.answers", rows.answers, "B Q")
     # A mask and not a gather, whose gradient is a scatter that `fuse` would leave on the host.

@@ -6,7 +6,7 @@ import string
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_metal_ops.models.questions import Question
+from jax_metal_ops.models.questions import Question, canonical
 from jax_metal_ops.models.tokenizer import Tokenizer
 
 _LABELS = (
@@ -32,7 +32,7 @@ class QuestionEncoder:
         self._tokens_of = functools.cache(self._single_tokens)
 
     def __call__(self, question: Question) -> EncodedQuestion:
-        options = [option.strip() for option in question.options]
+        options = list(map(canonical, question.options))
         if all(map(self._tokens_of, options)):
             marks, spellings = ["-"] * len(options), self._in_any_case(options)
         else:
@@ -48,7 +48,7 @@ class QuestionEncoder:
             f"{mark} {option}".replace("\n", "\n  ")
             for mark, option in zip(marks, options, strict=True)
         )
-        text = "\n\n" + "\n".join([question.text, *lines, "Answer:"])
+        text = "\n\n" + "\n".join([canonical(question.text), *lines, "Answer:"])
         return EncodedQuestion(self._tokenizer.encode(text, add_special_tokens=False), spellings)
 
     def _single_tokens(self, word: str) -> tuple[int, ...]:

@@ -106,6 +106,8 @@ def asking(**changes):
         (asking(options=["x", ""]), [], "option 2 is empty"),
         (asking(options=["x", None]), [], "option 2 must be a string, got None"),
         (asking(options=["x", "\ud800"]), [], "option 2 holds half of a character"),
+        (asking(options=["\xe9", "e\u0301"]), [], "is given twice"),
+        (asking(id=0.5), [], "id must be a string or an integer, got 0.5"),
         (asking(choices=[]), [], "question 2: unknown key 'choices'"),
         (asking(question=["q"]), [], "question must be a string, got ['q']"),
         (asking(answer=0), [], "answer must be one of the options, ['x', 'y'], got 0"),

@@ -74,6 +74,13 @@ def test_one_longer_option_gives_every_option_a_label():
     assert spellings == [{label} for label in b"ABCDE"]
 
 
+def test_an_accent_reads_the_same_however_it_is_stored():
+    question = {"question": " e\u0301? ", "options": ["a", "e\u0301 "], "answer": "\xe9"}
+    rows = pack_questions(BYTES, [{"state": "e\u0301\n", "questions": [question]}])
+    assert groups_of(rows) == [["\xe9", "\n\n\xe9?\nA. a\nB. \xe9\nAnswer:"]]
+    assert rows.answers.tolist() == [[1]]
+
+
 def test_labels_are_distinct_until_they_run_out():
     assert len(set().union(*one_question(BYTES, list(range(62)))[1])) == 62
     with pytest.raises(ValueError, match=r"question 1: it has 63 options, .* only 62"):
