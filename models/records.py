@@ -25,7 +25,7 @@ _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson", ".jsonlines")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".arrow", ".xls", ".xlsx")
 # Under another name, a file holds records if it starts with one, and has another or ends as one.
 _STARTS_AS_JSON = re.compile(r'\s*((```\w*|//.*)\n\s*)*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-_LINE_OF_JSON = re.compile(r'^\s*\{\s*"|[}\]][\s,`\x1a]*\Z', re.MULTILINE)
+_LINE_OF_JSON = re.compile(r'^[^\S\n]*\{\s*"|[}\]][\s,`\x1a]*\Z', re.MULTILINE)
 
 
 def read_examples(
@@ -131,6 +131,6 @@ def _conversation(
     if record.get("system") and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": as_text("system", record["system"])}, *messages]
     variables = with_plain_keys(record.get("chat_template_kwargs", {}), {})
-    if taken := variables.keys() & {"messages", "tools", "add_generation_prompt"}:
+    if taken := variables.keys() & {"self", "messages", "tools", "add_generation_prompt"}:
         raise ValueError(f"chat_template_kwargs must not set {listed(sorted(taken))}")
     return tokenizer.encode_chat(messages, record.get("tools"), **variables)

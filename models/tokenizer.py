@@ -237,7 +237,7 @@ class Tokenizer:
 def _json(files: Mapping[str, str], name: str) -> dict[str, Any]:
     try:
         value = json.loads(files.get(name, "{}"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{name} is not JSON: {error}") from None
     if not isinstance(value, dict):
         raise ValueError(f"{name} must hold a JSON object")

@@ -204,3 +204,21 @@ def test_data_that_is_no_file(tmp_path, tokenizer):
         read_examples(tmp_path / "missing.jsonl", tokenizer)
     with pytest.raises(TypeError, match="a path or a list of records, got dict"):
         read_examples(RECORDS[0], tokenizer)
+
+
+def test_many_blank_lines_are_scanned_once(tmp_path):
+    text = '{"a": 1' + "\n" * 500_000 + "x"
+    (example,) = read_examples(saved(tmp_path, text, "data.txt"), byte_tokenizer())
+    assert len(example.ids) >= len(text)
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"messages": TURNS, "chat_template_kwargs": {"self": 1}}, "must not set 'self'"),
+        ({"messages": "[" * 100_000}, "messages must be a list"),
+    ],
+)
+def test_records_that_would_upset_python(tokenizer, record, message):
+    with pytest.raises(ValueError, match=f"record 1: .*{message}"):
+        read_examples([record], tokenizer)
