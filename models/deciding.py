@@ -115,7 +115,7 @@ def _run(
     shape = RowShape(*map(_rounded, RowShape.holding(rows)))
     # Rows of like length run together, so that little of a batch is padding.
     order = sorted(range(len(rows)), key=lambda index: rows[index].length)
-    results = {}
+    results: dict[int, np.ndarray] = {}
     with pinned(weights):
         for start in range(0, len(order), count):
             chosen = order[start : start + count]

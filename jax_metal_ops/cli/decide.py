@@ -37,9 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--revision", help="a branch, tag or commit on the hub")
     add("--adapter", metavar="FOLDER", help="a LoRA adapter to load on top")
     add("--encoding", help="the file's, if it is not UTF-8, UTF-16 or UTF-32")
+    defaults: Any = decide_all.__kwdefaults__
     for name, (kind, about) in _NUMBERS.items():
         flag = "--" + name.replace("_", "-")
-        add_number(parser, flag, kind, decide_all.__kwdefaults__[name], about)
+        add_number(parser, flag, kind, defaults[name], about)
     add("--dtype", choices=BOUNDS, default="float32", help="default: float32")
     add("--json", action="store_true", help="print a line of JSON for each state")
     add_implementation_flag(parser)
