@@ -102,7 +102,7 @@ def merge_address_spaces(unit: Unit) -> None:
         words = texts(found.tokens) if found.kind in ("function", "class") else []
         if not any(space in words for space in SPACES):
             continue
-        if "constant" in texts(found.qualifiers) and found.name.text == found.scope[-1]:
+        if "constant" in texts(found.qualifiers) and found.scope[-1:] == (found.name.text,):
             words.remove("constant")
         spelled = " ".join(word for word in words if word == "constant" or word not in SPACES)
         key = found.scope, re.sub(r"\b(?:const(?:ant)? )+", "const ", spelled)

@@ -10,12 +10,14 @@ from mlx_sources import needs_clang
 
 from jax_metal_ops.cli import main
 from jax_metal_ops.msl import clang, macros, preprocess
+from jax_metal_ops.msl.division import guard_divisions
 from jax_metal_ops.msl.errors import CompileError, SourceError
 from jax_metal_ops.msl.expression import evaluate
 from jax_metal_ops.msl.includes import SHADERS
+from jax_metal_ops.msl.rewrite import merge_address_spaces
 from jax_metal_ops.msl.signature import integer_value
 from jax_metal_ops.msl.strict import StrictPass
-from jax_metal_ops.msl.tokens import step_over, texts, tokenize
+from jax_metal_ops.msl.tokens import step_over, texts, tokenize, untokenize
 from jax_metal_ops.msl.unit import Unit
 
 REFUSED = {
@@ -73,6 +75,25 @@ def test_a_compiler_that_does_not_finish_is_one_line(tmp_path, monkeypatch, caps
     assert main(["check", str(tmp_path / "a.metal")]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "did not finish" in line
+
+
+def test_a_constant_method_may_be_defined_outside_its_class():
+    source = "struct S { int get() constant; }; int S::get() constant { return 1; }"
+    unit = Unit(source)
+    merge_address_spaces(unit)
+    assert untokenize(unit.tokens) == source
+
+
+@needs_clang
+def test_guarded_vector_division_folds_to_values():
+    module = """define <3 x i32> @f() {
+  %b = add <3 x i32> <i32 0, i32 -1, i32 2>, zeroinitializer
+  %q = sdiv <3 x i32> <i32 7, i32 -2147483648, i32 -9>, %b
+  ret <3 x i32> %q
+}"""
+    flags = ("-x", "ir", "-O1", "-w", "-S", "-emit-llvm", "-o", "-", "-")
+    folded = clang.run_zig("clang", *flags, text=guard_divisions(module))
+    assert "ret <3 x i32> <i32 7, i32 -2147483648, i32 -4>" in folded
 
 
 def test_damaged_source_raises_only_compile_errors():

@@ -2,7 +2,9 @@
 
 import os
 import resource
+import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,18 +28,22 @@ def on_the_cpu():
         yield
 
 
-def run(body, x=X, *, checked=False):
+def run_lazily(body, x, checked=False):
     source = f"""#include <metal_stdlib>
     kernel void k(device const int* x, device int* y, uint i [[thread_position_in_grid]]) {{
       {body}
     }}"""
     (y,) = jmo.metal_call(
-        *(source, "k", jax.device_put(x), jax.ShapeDtypeStruct(x.shape, x.dtype)),
+        *(source, "k", x, jax.ShapeDtypeStruct(x.shape, x.dtype)),
         grid=x.size,
         threadgroup=32,
         implementation=Target("emulator", "apple", checked=checked),
     )
-    return np.asarray(y)
+    return y
+
+
+def run(body, x=X, *, checked=False):
+    return np.asarray(run_lazily(body, jax.device_put(x), checked))
 
 
 @pytest.fixture
@@ -79,6 +85,21 @@ def test_sixteen_threads_share_one_compilation(builds):
     assert len(builds) == 1
 
 
+@pytest.mark.skipif(os.cpu_count() < 2, reason="one core compiles one kernel at a time")
+def test_the_kernels_of_one_program_compile_together(monkeypatch):
+    both, cached = threading.Barrier(2, timeout=300), emulator.cached
+
+    def once_both_have_begun(inputs, build):
+        both.wait()
+        return cached(inputs, build)
+
+    def chain(x):
+        return run_lazily("y[i] = x[i] * 3;", run_lazily("y[i] = x[i] + 2;", x))
+
+    monkeypatch.setattr(emulator, "cached", once_both_have_begun)
+    np.testing.assert_array_equal(jax.jit(jmo.fuse(chain))(X), (X + 2) * 3)
+
+
 @pytest.mark.parametrize(
     ("error", "text"), [(MemoryError(), "MemoryError"), (OSError("no \udc80"), r"no \\udc80")]
 )
@@ -116,3 +137,30 @@ def test_out_of_memory():
     finally:
         resource.setrlimit(resource.RLIMIT_AS, limits)
     np.testing.assert_array_equal(run(body, checked=True), X)
+
+
+CROWD = """
+from concurrent.futures import ThreadPoolExecutor
+import jax
+jax.config.update("jax_cpu_enable_async_dispatch", False)
+import numpy as np
+import jax_metal_ops as jmo
+
+slow = jmo.metal_kernel("slow", ["x"], ["y"], '''
+    float s = x[thread_position_in_grid.x];
+    for (int j = 0; j < 2000; ++j) s = s / 2 + 1;
+    y[thread_position_in_grid.x] = s;''')
+x = np.ones(4096, np.float32)
+shapes = {"output_shapes": [x.shape], "output_dtypes": [x.dtype]}
+call = jax.jit(lambda x: slow(inputs=[x], **shapes, grid=x.size, threadgroup=1024)[0])
+with ThreadPoolExecutor(48) as threads:
+    assert all((np.asarray(y) == 2).all() for y in threads.map(call, [x] * 48))
+print(len(open("/proc/self/maps").readlines()))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
+def test_a_crowd_leaves_memory_mappings_to_spare():
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_METAL_OPS_IMPLEMENTATION": "emulator"}
+    mappings = subprocess.check_output([sys.executable, "-P", "-c", CROWD], env=environment)
+    assert int(mappings) < 40_000

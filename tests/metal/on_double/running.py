@@ -175,17 +175,18 @@ def test_the_pool_does_not_hoard(double):
 
 
 @pytest.mark.parametrize("staged", [False, True])
-def test_eight_threads_at_once(double, staged):
+def test_sixteen_threads_at_once(double, staged):
     source = unseen_source()
     # Each command buffer is committed together with one from every other thread.
-    double.inject("rendezvous", 8)
+    double.inject("rendezvous", 16)
     if staged:
         double.inject(WRAP)
 
     def work(thread):
         function = chain([100] * 3, budget=100, source=source)
         x = numbers(200 + thread) * thread
-        return all(np.array_equal(function(x + turn), x + turn + 3) for turn in range(10))
+        return all(np.array_equal(function(x + turn), x + turn + 3) for turn in range(5))
 
-    with concurrent.futures.ThreadPoolExecutor(8) as threads:
-        assert list(threads.map(work, range(8))) == [True] * 8
+    with concurrent.futures.ThreadPoolExecutor(16) as threads:
+        assert list(threads.map(work, range(16))) == [True] * 16
+    assert len(double.sent()[COMPILE]) == 1
