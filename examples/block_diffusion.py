@@ -48,11 +48,17 @@ def main() -> int:
 
     # UTF-8 never uses the byte 255, so it can be the mask.
     config = models.HybridConfig(
-        mixers=("gdn", "attention"), diffusion_block_size=8, diffusion_mask_token=255
+        hidden_size=48,
+        mlp_size=96,
+        mixers=("gdn", "attention"),
+        diffusion_block_size=8,
+        diffusion_mask_token=255,
     )
     model = models.HybridLM(config, rngs=nnx.Rngs(0))
     tokens = np.frombuffer(text, np.uint8)
-    reports = models.train(model, tokens, objective="block-diffusion", steps=300, batch_size=8)
+    reports = models.train(
+        model, tokens, objective="block-diffusion", steps=600, batch_size=8, sequence_length=48
+    )
     print(f"loss: {reports[0].loss:.2f} to {reports[-1].loss:.2f} in {len(reports)} steps")
 
     prompts = [sentence[:16] for sentence in held_out]

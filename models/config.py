@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 from jax_metal_ops.nn._quantization import check_quantization
@@ -113,9 +112,9 @@ class HybridConfig:
         for name, field in self.__dataclass_fields__.items():
             if field.type is bool:
                 check.flag(name, getattr(self, name))
-            elif field.type == int | None and not isinstance(getattr(self, name), Integral | None):
+            elif field.type == int | None and getattr(self, name) is not None:
                 # Even where no layer reads it, or the config could not be hashed.
-                check.refuse(name, "be a Python integer", repr(getattr(self, name)), TypeError)
+                check.integer(name, getattr(self, name))
         check.positive("norm_epsilon", self.norm_epsilon)
         for name in ("delta_norm_epsilon", "latent_norm_epsilon"):
             if getattr(self, name) is not None:

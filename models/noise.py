@@ -34,8 +34,8 @@ class NoisyBatch(NamedTuple):
         return self.text.count_tokens()
 
     def summed_loss(self, model: HybridLM) -> jax.Array:
-        arguments: Any = (self.text.input_ids, self.masked, *self.text[1:])
-        return model.diffusion_loss(*arguments, reduction="sum")
+        arguments: dict[str, Any] = self.text._asdict() | {"masked": self.masked}
+        return model.diffusion_loss(**arguments, reduction="sum")
 
 
 class Noise:

@@ -50,8 +50,7 @@ class Batch(NamedTuple):
         return self.input_ids.size if ids is None else int((ids >= 0).sum())
 
     def summed_loss(self, model: HybridLM) -> jax.Array:
-        arguments: Any = self
-        return model.loss(*arguments, reduction="sum")
+        return model.loss(**self._asdict(), reduction="sum")
 
 
 class Carry(NamedTuple):

@@ -86,14 +86,14 @@ def test_drafting_draws_the_sample_that_plain_decoding_does():
     assert {1, 2} <= set(gains.flat)
 
 
-@pytest.mark.parametrize("threshold", [0, 0.4, 1])
+@pytest.mark.parametrize("threshold", [0, 0.3, 1])
 def test_denoising_fixes_the_confident_tokens_and_at_least_the_best(threshold):
     expected = np.array([denoised(prompt, threshold) for prompt in PROMPTS])[:, :, :NEW]
     tokens, log_probs, gains = run(LIGHT, mode="denoise", threshold=threshold)
     np.testing.assert_array_equal(tokens, expected[:, 0])
     assert_close(log_probs, expected[:, 1])
     assert (gains.sum(axis=1) == NEW).all()
-    assert gains.shape[1] in {0: [4], 0.4: range(5, 16), 1: range(13, 17)}[threshold]
+    assert gains.shape[1] in {0: [4], 0.3: range(5, 16), 1: range(13, 17)}[threshold]
 
     stop = tokens[0, 5]
     stopped = generate(LIGHT, PROMPTS, NEW, stop_tokens=[stop], mode="denoise", threshold=threshold)
