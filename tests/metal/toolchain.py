@@ -1,6 +1,9 @@
 """Compiles cc/ with the clang of the ziglang wheel, for systems that CMake does not build here."""
 
+import atexit
+import functools
 import importlib.util
+import shutil
 import sysconfig
 import tempfile
 from pathlib import Path
@@ -16,6 +19,20 @@ CC = HERE.parents[1] / "cc"
 NANOBIND = Path(nanobind.source_dir())
 
 
+@functools.cache
+def _python_headers():
+    """Debian's pyconfig.h only picks the real one by target, and knows no Mac."""
+    headers = Path(sysconfig.get_path("include"))
+    real = headers.parent / (sysconfig.get_config_var("MULTIARCH") or "none") / headers.name
+    if not (real / "pyconfig.h").exists():
+        return headers
+    copy = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, copy)
+    for folder in (headers, real):
+        shutil.copytree(folder, copy, dirs_exist_ok=True)
+    return copy
+
+
 def project_flags():
     """What CMakeLists.txt and metal.cmake give the compiler on a Mac."""
     jaxlib = Path(importlib.util.find_spec("jaxlib").origin).parent
@@ -23,7 +40,7 @@ def project_flags():
         jaxlib / "include",
         nanobind.include_dir(),
         NANOBIND.parent / "ext/robin_map/include",
-        sysconfig.get_path("include"),
+        _python_headers(),
         mlx_metal() / "mlx/include/metal_cpp",
         HERE / "frameworks",
     )

@@ -38,11 +38,11 @@ def test_kernels_agree_with_xla_forward_and_backward(target):
     assert_close(jitted(model, loss_and_gradients, target)(), expected)
 
 
-def test_a_step_with_an_adapter_is_still_one_submission():
+def test_a_step_with_an_adapter_is_still_one_submission(target):
     model = build(HybridLM, dataclasses.replace(QUANTIZED, quantize_qk=None))
     models.add_lora(model, targets="q_proj")
     graph, state = nnx.split(model)
-    with jmo.default_implementation("emulator"):
+    with jmo.default_implementation(target):
         step = jmo.fuse(lambda state: loss_and_gradients(nnx.merge(graph, state)))
         report = jmo.explain(step, state)
     assert report.submissions == 1

@@ -43,7 +43,7 @@ def run_lazily(body, x, checked=False):
 
 
 def run(body, x=X, *, checked=False):
-    return np.asarray(run_lazily(body, jax.device_put(x), checked))
+    return np.asarray(run_lazily(body, jax.device_put(x, jax.devices("cpu")[0]), checked))
 
 
 @pytest.fixture
