@@ -4,11 +4,13 @@
 // Constants: T, PACK, STEPS (packs a lane), SIMDGROUPS.
 #include "lib/pack.h"
 
+CONSTANT int THREADS = SIMDGROUPS * LANES;
+// As in lib/delta_tokens.h.
 CONSTANT float L2NORM_EPSILON = 1e-6f;
 
 using Values = Pack<float, PACK>;
 
-[[kernel, max_total_threads_per_threadgroup(SIMDGROUPS* LANES)]] void delta_rule_key_gradient(
+[[kernel, max_total_threads_per_threadgroup(THREADS)]] void delta_rule_key_gradient(
     device const T* x,
     device const T* d_heads,
     device T* d_x,
@@ -29,7 +31,8 @@ using Values = Pack<float, PACK>;
   REPEAT(step, STEPS) {
     int column = (step * LANES + lane) * PACK;
     if (column >= width) continue;
-    // Outside any branch or loop, so that both loads are in flight together.
+    // Outside any branch or loop, so that both loads are in flight together. Without the norm,
+    // `values` goes unused, and reading `first` again costs less than reading x.
     device const T* first = d_heads + row * sharers * width + column;
     load_pack(values[step], l2norm ? x + row * width + column : first);
     load_pack(sums[step], first);

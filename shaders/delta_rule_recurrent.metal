@@ -6,6 +6,7 @@
 #include "lib/delta_tokens.h"
 #include "lib/delta_words.h"
 
+CONSTANT int THREADS = SIMDGROUPS * LANES;
 CONSTANT int KEYS = KEY_STRIPS * FRAGMENT;
 
 using Channels = RowValues<KEYS>;
@@ -68,7 +69,7 @@ METAL_FUNC Values read_state(thread const StateTile& state, thread const Channel
   return sums;
 }
 
-[[kernel, max_total_threads_per_threadgroup(SIMDGROUPS* LANES)]] void delta_rule_recurrent(
+[[kernel, max_total_threads_per_threadgroup(THREADS)]] void delta_rule_recurrent(
     device const T* q,
     device const T* k,
     device const T* v,

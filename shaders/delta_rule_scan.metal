@@ -2,6 +2,7 @@
 // formulas, of which these are the transposes.
 //
 // Constants: those of lib/delta_scan.h, State (the initial state's type).
+#include "lib/delta_hints.h"
 #include "lib/delta_scan.h"
 
 [[kernel, max_total_threads_per_threadgroup(THREADS)]] void delta_rule_scan(
@@ -52,22 +53,26 @@
     Factors factors = factors_of(staged, lane);
     hide_padding(residuals, factors);
 
+    // (a∘K) S and (a∘Q) S
     int panel = acquire(staged, stream, ERASERS, tid);
     read_state<T>(recalled, state, staged.panels[panel], factors.erase, lane);
     panel = acquire(staged, stream, READERS, tid);
     read_state<T>(outputs, state, staged.panels[panel], factors.read, lane);
     look_ahead(upcoming, stages, stream, chunk + 1, tid);
-    give(hints);
+    prefetch_chunk(hints);
 
+    // γS, then E and βE
     decay_state(state, staged, lane);
     EACH(e, residuals) residuals.element[e] -= recalled.element[e];
     mix_tokens<Wide<T>, true>(errors, residuals, staged.inverse, lane);
     Square updates = errors;
     scale_columns(updates, factors.beta);
 
+    // S' = γS + (d∘K)ᵀβE
     panel = acquire(staged, stream, WRITERS, tid);
     write_state<Wide<T>>(state, updates, factors.write, staged.panels[panel], lane);
 
+    // O = (a∘Q) S + PβE
     mix_tokens<Wide<T>, true>(outputs, updates, staged.record, lane);
     hide_padding(outputs, factors);
     put(out_rows, outputs.element, lane);
@@ -129,15 +134,17 @@
     Factors factors = factors_of(staged, lane);
     hide_padding(d_outputs, factors);
 
+    // Z = Mᵀ(PᵀdO + (d∘K) dS'), and dV = βZ
     int panel = acquire(staged, stream, WRITERS, tid);
     read_state<Wide<T>>(d_updates, d_state, staged.panels[panel], factors.write, lane);
     look_ahead(upcoming, stages, stream, step + 1, tid);
-    give(hints);
+    prefetch_chunk(hints);
     mix_tokens<T, false>(d_updates, d_outputs, staged.record, lane);
     mix_tokens<Wide<T>, false>(d_errors, d_updates, staged.inverse, lane);
     Square d_values = d_errors;
     scale_columns(d_values, factors.beta);
 
+    // dS = γdS' + (a∘Q)ᵀdO - (a∘K)ᵀdV
     decay_state(d_state, staged, lane);
     panel = acquire(staged, stream, READERS, tid);
     write_state<T>(d_state, d_outputs, factors.read, staged.panels[panel], lane);

@@ -2,8 +2,8 @@
 // gradient, transposed to [value, key] so that every tile it computes is a left operand.
 //
 // Constants: those of delta_chunk.h, SIMDGROUPS, PAIRED (whether the value width is even), PACKED
-// (whether there may be padding), and OVERLAP (whether to stage a chunk during the one before, where
-// there is room).
+// (whether there may be padding), and OVERLAP (whether to stage a chunk during the one before,
+// where there is room).
 #pragma once
 
 #include "lib/delta_chunk.h"
@@ -161,60 +161,6 @@ METAL_FUNC Stream open_stream(Head head, int strip, device const T* readers,
       chunk_count(head)};
   if (reverse) skip(stream, chunk_count(head) - 1);
   return stream;
-}
-
-CONSTANT int CACHE_LINE = 128;
-// How many chunks ahead of the stream its hints run.
-CONSTANT int LEAD = 3;
-CONSTANT int ROW_LINES = (KEYS * sizeof(T) + CACHE_LINE - 1) / CACHE_LINE;
-// In turn: the panels' cache lines, one for each token's values, the record's, and the inverse's.
-CONSTANT int PANEL_LINES = PANELS * CHUNK * ROW_LINES;
-CONSTANT int RECORD_LINES = (FORWARD_INVERSE + 2) / 2;
-CONSTANT int HINTS = (PANEL_LINES + CHUNK + RECORD_LINES + CHUNK / 2 + THREADS) / THREADS;
-
-// The cache lines that a thread asks for, each at the same place in every chunk.
-struct Hints {
-  device const char* line[HINTS];
-  int step[HINTS];
-};
-
-template <typename E, bool IS_ALIGNED>
-METAL_FUNC void aim(thread Hints& hints, int hint, Matrix<const E, IS_ALIGNED> matrix, int row,
-                    int column, int chunk_rows) {
-  hints.line[hint] = reinterpret_cast<device const char*>(window(matrix, row, column).data);
-  hints.step[hint] = chunk_rows * matrix.stride * int(sizeof(E));
-}
-
-METAL_FUNC Hints hints_for(Stream stream, uint tid) {
-  skip(stream, LEAD * stream.direction);
-  Hints hints;
-  REPEAT(hint, HINTS) {
-    int index = hint * THREADS + int(tid), rest = index - PANEL_LINES - CHUNK;
-    int row = 2 * min(rest, RECORD_LINES + CHUNK / 2);
-    if (rest >= RECORD_LINES) row += stream.inverse_row - 2 * RECORD_LINES - 1;
-    aim(hints, hint, stream.record, row, 0, RECORD_ROWS);
-    if (rest < 0) aim(hints, hint, stream.values, index % CHUNK, 0, CHUNK);
-    if (index < PANEL_LINES) {
-      // An index that varies would take the stream out of registers.
-      Keys panel = stream.panels[0];
-      REPEAT(p, PANELS) {
-        long distance = stream.panels[p].data - stream.panels[0].data;
-        panel.data += index / (CHUNK * ROW_LINES) == p ? distance : 0;
-      }
-      int column = index / CHUNK % ROW_LINES * (CACHE_LINE / int(sizeof(T)));
-      aim(hints, hint, panel, index % CHUNK, column, CHUNK);
-    }
-    hints.step[hint] *= stream.direction;
-  }
-  return hints;
-}
-
-// A hint past the end of an array does no harm, and a branch here would cost more than the hints.
-METAL_FUNC void give(thread Hints& hints) {
-  REPEAT(hint, HINTS) {
-    prefetch(hints.line[hint]);
-    hints.line[hint] += hints.step[hint];
-  }
 }
 
 // Starts to read the stream's next chunk, and gives its values. Past the end it repeats the last
