@@ -23,7 +23,7 @@ from jax_metal_ops.msl.repairs import build_with_repairs
 from jax_metal_ops.msl.unit import Unit
 from jax_metal_ops.runtime.choice import Target
 from jax_metal_ops.runtime.program import Dispatch, Kernel
-from jax_metal_ops.testing.shipped import STEMS, _programs
+from jax_metal_ops.testing.shipped import STEMS, launched_programs
 
 APPLE = Target("metal", "apple")
 WIDTHS = ("attention-64", "attention-128", "attention-256")
@@ -100,7 +100,7 @@ def dispatches(dtype: str) -> Iterator[tuple[str, Dispatch]]:
                 launched.add(dispatch.kernel.name)
                 yield workload.name if workload.name in WIDTHS else "", dispatch
     for stem in STEMS:
-        for program in _programs(stem, dtype, APPLE):
+        for program in launched_programs(stem, dtype, APPLE):
             yield from (("", d) for d in program.dispatches if d.kernel.name not in launched)
 
 

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jax_metal_ops._sizes import ceil_div
 from jax_metal_ops.ops._arguments import Arguments
-from jax_metal_ops.ops._launch import ceil_div, pack_width, sum_rows
+from jax_metal_ops.ops._launch import pack_width, sum_rows
 from jax_metal_ops.runtime.choice import Implementation, Target, choose
 from jax_metal_ops.runtime.plan import Buffer, Plan
 from jax_metal_ops.runtime.shader import Shader

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jax_metal_ops._sizes import round_up
 from jax_metal_ops.models._compile import compile_step
 from jax_metal_ops.models.hybrid import HybridLM
 from jax_metal_ops.models.questions import (
@@ -31,7 +32,6 @@ from jax_metal_ops.models.readout_rows import (
 )
 from jax_metal_ops.models.tokenizer import Tokenizer
 from jax_metal_ops.nn._settings import Settings
-from jax_metal_ops.ops._launch import round_up
 from jax_metal_ops.runtime.choice import implementation_in_use
 from jax_metal_ops.runtime.pins import pinned
 

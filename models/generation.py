@@ -11,13 +11,13 @@ import numpy as np
 from flax import nnx
 from numpy.typing import ArrayLike
 
+from jax_metal_ops._sizes import round_up
 from jax_metal_ops.models import block_generation
 from jax_metal_ops.models._compile import compile_step
 from jax_metal_ops.models.cache import Cache
 from jax_metal_ops.models.hybrid import HybridLM
 from jax_metal_ops.models.sampling import Sampler
 from jax_metal_ops.nn._settings import Settings
-from jax_metal_ops.ops._launch import round_up
 from jax_metal_ops.runtime.choice import implementation_in_use
 from jax_metal_ops.runtime.pins import pinned
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from jax_metal_ops._sizes import LANES, ceil_div
 from jax_metal_ops.fusion.chain import SOURCES, Chain, bits, kind, opcode
 from jax_metal_ops.fusion.glue import is_float
 from jax_metal_ops.fusion.recording import Recording, region_of
 from jax_metal_ops.fusion.view import View, merge_axes
-from jax_metal_ops.ops._launch import LANES, ceil_div
 from jax_metal_ops.runtime.plan import Buffer
 from jax_metal_ops.runtime.shader import Shader
 

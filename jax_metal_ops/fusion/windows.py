@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_metal_ops._sizes import ceil_div
 from jax_metal_ops.fusion.glue import is_float, rivals
 from jax_metal_ops.fusion.graph import Node
 from jax_metal_ops.fusion.recording import Recording
 from jax_metal_ops.fusion.view import View
-from jax_metal_ops.ops._launch import ceil_div
 from jax_metal_ops.runtime.plan import Buffer
 from jax_metal_ops.runtime.shader import Shader
 

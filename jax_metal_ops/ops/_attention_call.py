@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_metal_ops._sizes import ceil_div, round_up
 from jax_metal_ops.ops._attention_tiles import (
     Pass,
     Tiles,
@@ -16,7 +17,6 @@ from jax_metal_ops.ops._attention_tiles import (
     whole_fragments,
 )
 from jax_metal_ops.ops._documents import find_documents
-from jax_metal_ops.ops._launch import ceil_div, round_up
 from jax_metal_ops.reference.attention import Options
 from jax_metal_ops.runtime.plan import Buffer, Plan
 from jax_metal_ops.runtime.shader import Shader

@@ -6,20 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_metal_ops._sizes import LANES, ceil_div, round_up
 from jax_metal_ops.ops._attention_call import TERM_TOKENS, THREADS, Call, strides_of
 from jax_metal_ops.ops._attention_tiles import (
     BUSY_GROUPS,
     BUSY_KEYS,
     whole_fragments,
 )
-from jax_metal_ops.ops._launch import (
-    LANES,
-    ceil_div,
-    gradient_buffers,
-    pack_width,
-    round_up,
-    sum_rows,
-)
+from jax_metal_ops.ops._launch import gradient_buffers, pack_width, sum_rows
 from jax_metal_ops.ops._matmul import sum_splits
 from jax_metal_ops.runtime.op import Gradients
 from jax_metal_ops.runtime.plan import Buffer, Plan

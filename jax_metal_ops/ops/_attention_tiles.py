@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from jax_metal_ops.ops._launch import LANES, ceil_div, round_up
+from jax_metal_ops._sizes import FRAGMENT, LANES, ceil_div, round_up
+from jax_metal_ops.msl.strict import THREADGROUP_BYTES
 from jax_metal_ops.runtime.tuning import Tunable, Tuned
 
 # "few" is the forward pass for a few queries. "key" is the gradient of keys and values.
 Pass = Literal["forward", "few", "query", "key"]
 
-_FRAGMENT = 16
-_THREADGROUP_BYTES = 32 * 1024
 # `bench --tune` measures these passes at these widths, and its winners serve no others.
 TUNED_PASSES: tuple[Pass, ...] = ("forward", "query", "key")
 TUNED_WIDTHS = (64, 128, 256)
@@ -83,7 +82,7 @@ BUSY_KEYS = {"apple": 8192, "nvidia": 32768}
 
 
 def whole_fragments(width: int) -> int:
-    return round_up(width, _FRAGMENT)
+    return round_up(width, FRAGMENT)
 
 
 def choose_tiles(
@@ -122,7 +121,7 @@ def _default_tiles(gpu: str, kind: Pass, width: int, itemsize: int, has_options:
     tiles = table[min(widest for widest in table if widest >= width)]
     if has_options or itemsize == 4:
         step = 32 if kind in ("forward", "few") or width <= 64 else 16
-        tiles = replace(tiles, rows=_FRAGMENT, step=min(tiles.step, step))
+        tiles = replace(tiles, rows=FRAGMENT, step=min(tiles.step, step))
     if itemsize == 4:
         tiles = replace(tiles, held=min(tiles.held, 128) // 2, columns=min(tiles.columns, 128))
     return tiles
@@ -131,14 +130,14 @@ def _default_tiles(gpu: str, kind: Pass, width: int, itemsize: int, has_options:
 def fit_memory(tiles: Tiles, columns: int, itemsize: int) -> Tiles:
     """Shrinks the staged blocks, `columns` wide together, to fit threadgroup memory."""
     line_bytes = 16
-    while (rows := tiles.buffers * tiles.step) * columns * itemsize > _THREADGROUP_BYTES:
-        if tiles.step > _FRAGMENT:
+    while (rows := tiles.buffers * tiles.step) * columns * itemsize > THREADGROUP_BYTES:
+        if tiles.step > FRAGMENT:
             tiles = replace(tiles, step=tiles.step // 2)
         else:
             tiles = replace(tiles, buffers=1)
     bare = rows * columns * itemsize
     # With one buffer only a second threadgroup can hide the copies, and Apple has room for one if
     # each takes half.
-    is_half = tiles.buffers == 1 and 2 * bare <= _THREADGROUP_BYTES
-    room = _THREADGROUP_BYTES // 2 if is_half else _THREADGROUP_BYTES
+    is_half = tiles.buffers == 1 and 2 * bare <= THREADGROUP_BYTES
+    room = THREADGROUP_BYTES // 2 if is_half else THREADGROUP_BYTES
     return replace(tiles, swizzled=bare + rows * 2 * line_bytes > room)

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_metal_ops._sizes import FRAGMENT, LANES, ceil_div
 from jax_metal_ops.ops._documents import find_documents
-from jax_metal_ops.ops._launch import LANES, ceil_div, gradient_buffers
+from jax_metal_ops.ops._launch import gradient_buffers
 from jax_metal_ops.runtime.op import Gradients
 from jax_metal_ops.runtime.plan import Buffer, Plan
 from jax_metal_ops.runtime.shader import Shader
@@ -16,7 +17,6 @@ from jax_metal_ops.runtime.tuning import Tunable
 
 # Up to this many tokens go one at a time, unless gradients are wanted.
 RECURRENT_LENGTH = 8
-_FRAGMENT = 16
 _STRETCH = 4
 _SIMDGROUPS = 4
 # Threadgroups of the recurrent kernel that keep memory busy, where a state leaves room for them.
@@ -84,10 +84,10 @@ class _Call:
             "value_width": self.value_width,
         }
         self.all_heads, self.sharers = batch * heads, heads // key_heads
-        self.chunks = ceil_div(length, _FRAGMENT)
+        self.chunks = ceil_div(length, FRAGMENT)
         self.stretches = ceil_div(self.chunks, _STRETCH)
-        self.key_strips = ceil_div(self.key_width, _FRAGMENT)
-        self.value_strips = ceil_div(self.value_width, _FRAGMENT)
+        self.key_strips = ceil_div(self.key_width, FRAGMENT)
+        self.value_strips = ceil_div(self.value_width, FRAGMENT)
         self.per_channel = g.ndim == 4
         tunable = tunable_tiling(plan.target.gpu, self.per_channel, q.dtype.itemsize)
         self.tiling = tunable.choose(plan.target.tuned)
@@ -97,10 +97,10 @@ class _Call:
         self.spread_shape = (batch, length, heads, self.key_width)
 
     def kept_tokens(self) -> tuple[int, ...]:
-        return (self.all_heads, self.stretches, _STRETCH, self.value_strips, _FRAGMENT**2)
+        return (self.all_heads, self.stretches, _STRETCH, self.value_strips, FRAGMENT**2)
 
     def kept_states(self, boundaries: int) -> tuple[int, ...]:
-        return (self.all_heads, boundaries, self.key_strips, self.value_strips, _FRAGMENT**2)
+        return (self.all_heads, boundaries, self.key_strips, self.value_strips, FRAGMENT**2)
 
     def recurrent(self, out: Buffer) -> Buffer:
         """Returns the final state. A float32 one is updated in place, so decoding copies none."""
@@ -153,9 +153,7 @@ class _Call:
         allocate = self.plan.output if for_backward else self.plan.scratch
         # The shaders' RECORD_ROWS.
         rows = 56 + self.key_strips if self.per_channel else 73
-        prepared = {
-            "records": allocate((self.all_heads, self.chunks, rows, _FRAGMENT), jnp.float32)
-        }
+        prepared = {"records": allocate((self.all_heads, self.chunks, rows, FRAGMENT), jnp.float32)}
         if self.per_channel:
             prepared |= {name: allocate(self.spread_shape, self.q.dtype) for name in _DECAYED}
         self.plan.launch(
@@ -276,7 +274,7 @@ class _Call:
         return simdgroups, self.all_heads * ceil_div(self.value_strips, simdgroups)
 
     def _flops(self, products_per_chunk: int) -> int:
-        return self.all_heads * self.chunks * products_per_chunk * 2 * _FRAGMENT**3
+        return self.all_heads * self.chunks * products_per_chunk * 2 * FRAGMENT**3
 
 
 def forward(

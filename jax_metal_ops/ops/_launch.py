@@ -4,18 +4,9 @@ import math
 
 import jax
 
+from jax_metal_ops._sizes import LANES, ceil_div
 from jax_metal_ops.runtime.plan import Buffer, Plan
 from jax_metal_ops.runtime.shader import Shader
-
-LANES = 32
-
-
-def ceil_div(count: int, step: int) -> int:
-    return -(-count // step)
-
-
-def round_up(count: int, step: int) -> int:
-    return ceil_div(count, step) * step
 
 
 def pack_width(array: jax.Array | Buffer, *lengths: int) -> int:

@@ -4,7 +4,8 @@ import math
 
 import jax
 
-from jax_metal_ops.ops._launch import LANES, ceil_div, pack_width, round_up
+from jax_metal_ops._sizes import LANES, ceil_div, round_up
+from jax_metal_ops.ops._launch import pack_width
 from jax_metal_ops.ops._matmul import Factor, Products
 from jax_metal_ops.runtime.plan import Buffer
 from jax_metal_ops.runtime.shader import Shader

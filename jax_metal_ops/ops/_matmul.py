@@ -9,8 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_metal_ops._sizes import FRAGMENT, LANES, ceil_div, round_up
+from jax_metal_ops.msl.strict import THREADGROUP_BYTES
 from jax_metal_ops.ops._arguments import Arguments
-from jax_metal_ops.ops._launch import LANES, ceil_div, pack_width, round_up
+from jax_metal_ops.ops._launch import pack_width
 from jax_metal_ops.runtime.plan import Buffer, Plan
 from jax_metal_ops.runtime.shader import Shader
 from jax_metal_ops.runtime.tuning import Tunable
@@ -71,26 +73,32 @@ _TILINGS = {
 def tunable_tiling(gpu: str, itemsize: int) -> Tunable[Tiling]:
     """The large tiling, and those near it that fit Apple's threadgroup memory."""
 
-    def staged_bytes(tiling: Tiling, padding: int) -> int:
+    def fits(tiling: Tiling, padding: int) -> bool:
         # Either side of a block may be its rows, each of which is padded.
         sides = (tiling.rows, tiling.columns)
         blocks = (n * tiling.depth * itemsize + max(n, tiling.depth) * padding for n in sides)
-        return tiling.stages * sum(blocks)
+        return tiling.stages * sum(blocks) <= THREADGROUP_BYTES
 
-    def neighbours(default: Tiling) -> Iterator[Tiling]:
+    def rivals(default: Tiling) -> Iterator[Tiling]:
         for tiling in _resized(default):
-            smallest = min(tiling.simd_rows, tiling.simd_columns, tiling.depth)
-            sums = tiling.simd_rows * tiling.simd_columns // LANES
-            if smallest < 16 or sums > 128 or not tiling.stages or not 64 <= tiling.threads <= 256:
-                continue
-            if staged_bytes(tiling, padding=0) <= 32 * 1024:
+            if _is_practical(tiling) and fits(tiling, padding=0):
                 yield dataclasses.replace(
                     tiling,
-                    swizzled=default.swizzled or staged_bytes(tiling, padding=16) > 32 * 1024,
+                    swizzled=default.swizzled or not fits(tiling, padding=16),
                     resident=max(default.resident * default.threads // tiling.threads, 1),
                 )
 
-    return Tunable(f"matmul, {8 * itemsize}-bit", _TILINGS[gpu, itemsize][0], neighbours)
+    return Tunable(f"matmul, {8 * itemsize}-bit", _TILINGS[gpu, itemsize][0], rivals)
+
+
+def _is_practical(tiling: Tiling) -> bool:
+    """Whole fragments, sums that a lane's registers hold, and two to eight simdgroups."""
+    return (
+        min(tiling.simd_rows, tiling.simd_columns, tiling.depth) >= FRAGMENT
+        and tiling.simd_rows * tiling.simd_columns // LANES <= 128
+        and tiling.stages > 0
+        and 2 <= tiling.threads // LANES <= 8
+    )
 
 
 def _resized(tiling: Tiling) -> Iterator[Tiling]:

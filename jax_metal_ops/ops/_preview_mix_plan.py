@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_metal_ops.ops._launch import ceil_div, gradient_buffers, round_up, sum_rows
+from jax_metal_ops._sizes import ceil_div, round_up
+from jax_metal_ops.ops._launch import gradient_buffers, sum_rows
 from jax_metal_ops.runtime.op import Gradients
 from jax_metal_ops.runtime.plan import Buffer, Plan
 from jax_metal_ops.runtime.shader import Shader

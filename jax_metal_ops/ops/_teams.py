@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_metal_ops.ops._launch import ceil_div, pack_width
+from jax_metal_ops._sizes import ceil_div
+from jax_metal_ops.ops._launch import pack_width
 from jax_metal_ops.runtime.plan import Buffer, Plan
 from jax_metal_ops.runtime.shader import Shader
 

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_metal_ops._sizes import ceil_div, round_up
 from jax_metal_ops.ops._arguments import Arguments
 from jax_metal_ops.ops._documents import find_documents
-from jax_metal_ops.ops._launch import ceil_div, gradient_buffers, round_up, sum_rows
+from jax_metal_ops.ops._launch import gradient_buffers, sum_rows
 from jax_metal_ops.ops._teams import dtype_or_float32
 from jax_metal_ops.reference import conv as reference
 from jax_metal_ops.runtime.choice import Implementation

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_metal_ops._sizes import LANES, ceil_div, round_up
 from jax_metal_ops.ops._arguments import Arguments
-from jax_metal_ops.ops._launch import LANES, ceil_div, gradient_buffers, pack_width, round_up
+from jax_metal_ops.ops._launch import gradient_buffers, pack_width
 from jax_metal_ops.ops._matmul import (
     Factor,
     Products,

@@ -5,8 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_metal_ops._sizes import ceil_div
 from jax_metal_ops.ops._arguments import Arguments
-from jax_metal_ops.ops._launch import ceil_div, pack_width
+from jax_metal_ops.ops._launch import pack_width
 from jax_metal_ops.ops._matmul import check_lengths
 from jax_metal_ops.reference import gather_rows as reference
 from jax_metal_ops.runtime.choice import Implementation

@@ -3,8 +3,9 @@
 import jax
 import numpy as np
 
+from jax_metal_ops._sizes import ceil_div
 from jax_metal_ops.ops._arguments import Arguments
-from jax_metal_ops.ops._launch import ceil_div, gradient_buffers
+from jax_metal_ops.ops._launch import gradient_buffers
 from jax_metal_ops.ops._matmul import Factor, Products, check_lengths, is_aligned
 from jax_metal_ops.reference import grouped_linear as reference
 from jax_metal_ops.runtime.choice import Implementation

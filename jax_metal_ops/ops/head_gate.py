@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_metal_ops._sizes import FRAGMENT, LANES, ceil_div, round_up
 from jax_metal_ops.ops._arguments import Arguments
-from jax_metal_ops.ops._launch import LANES, ceil_div, gradient_buffers, round_up, sum_rows
+from jax_metal_ops.ops._launch import gradient_buffers, sum_rows
 from jax_metal_ops.ops._teams import MAX_WIDTH, THREADS, rows_and_rounds, team_constants
 from jax_metal_ops.reference import head_gate as reference
 from jax_metal_ops.runtime.choice import Implementation
@@ -15,9 +16,8 @@ from jax_metal_ops.runtime.op import Gradients, Op
 from jax_metal_ops.runtime.plan import Buffer, Plan
 from jax_metal_ops.runtime.shader import Shader
 
-_FRAGMENT = 16
 # The columns of x that a threadgroup spans: two fragments for each simdgroup.
-_GROUP_COLUMNS = 2 * _FRAGMENT * THREADS // LANES
+_GROUP_COLUMNS = 2 * FRAGMENT * THREADS // LANES
 # Each stretch of tokens writes a float32 part of the weight's gradient, so it must not be short.
 _SHORTEST_STRETCH = 128
 
@@ -68,9 +68,9 @@ class _Projection:
         self.plan, self.x, self.weight = plan, x, weight
         self.tiling = _TILINGS[plan.target.gpu]
         self.tokens = math.prod(x.shape[:2])
-        self.tile_tokens = self.tiling.tiles * _FRAGMENT
+        self.tile_tokens = self.tiling.tiles * FRAGMENT
         self.token_tiles = ceil_div(self.tokens, self.tile_tokens)
-        self.head_tiles = ceil_div(weight.shape[0], _FRAGMENT)
+        self.head_tiles = ceil_div(weight.shape[0], FRAGMENT)
         self.across = ceil_div(weight.shape[1], _GROUP_COLUMNS)
         self.shader = Shader(
             "head_gate_projection",
@@ -115,7 +115,7 @@ class _Projection:
             kernel,
             groups=groups,
             threads=THREADS,
-            flops=2 * self.tokens * self.head_tiles * _FRAGMENT * width,
+            flops=2 * self.tokens * self.head_tiles * FRAGMENT * width,
             resident_groups=3 if self.shader.constants["Operand"] != jnp.float32 else 2,
             sizes={"tokens": self.tokens, "heads": heads, "width": width},
             **arguments,

@@ -5,9 +5,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from jax_metal_ops._sizes import LANES, ceil_div
 from jax_metal_ops.ops._arguments import Arguments
 from jax_metal_ops.ops._hadamard_layout import launch_over_groups, rotate
-from jax_metal_ops.ops._launch import LANES, ceil_div, pack_width
+from jax_metal_ops.ops._launch import pack_width
 from jax_metal_ops.ops.hadamard import check_size
 from jax_metal_ops.reference import mx_fake_quant as reference
 from jax_metal_ops.runtime.choice import Implementation

@@ -5,8 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_metal_ops._sizes import ceil_div
 from jax_metal_ops.ops._arguments import Arguments
-from jax_metal_ops.ops._launch import ceil_div, gradient_buffers, pack_width, sum_rows
+from jax_metal_ops.ops._launch import gradient_buffers, pack_width, sum_rows
 from jax_metal_ops.reference import preview_conv as reference
 from jax_metal_ops.runtime.choice import Implementation
 from jax_metal_ops.runtime.op import Gradients, Op

@@ -4,8 +4,9 @@ from typing import Any
 
 import jax
 
+from jax_metal_ops._sizes import ceil_div
 from jax_metal_ops.ops._arguments import Arguments
-from jax_metal_ops.ops._launch import ceil_div, gradient_buffers, pack_width, sum_rows
+from jax_metal_ops.ops._launch import gradient_buffers, pack_width, sum_rows
 from jax_metal_ops.ops._teams import THREADS, dtype_or_float32, norm_constants, share_out
 from jax_metal_ops.reference import rope as reference
 from jax_metal_ops.runtime.choice import Implementation

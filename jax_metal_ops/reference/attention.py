@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_metal_ops._sizes import ceil_div
 from jax_metal_ops.reference._documents import Span, find_documents
 
 # A window or block this long hides nothing, and sums of positions still fit in 32 bits.
@@ -158,7 +159,7 @@ def _in_bands(
 ) -> Any:
     """For queries that see at most `ahead` keys past their own index."""
     length = queries.vectors.shape[1]
-    size = -(-length // (_BANDS * _CHUNK)) * _CHUNK
+    size = ceil_div(length, _BANDS * _CHUNK) * _CHUNK
 
     def band(first: int) -> Any:
         rows, columns = slice(first, first + size), slice(first + size + ahead)

@@ -7,6 +7,7 @@ Groups are cut into pieces of one height, padded with zeros. That at most double
 import jax
 import jax.numpy as jnp
 
+from jax_metal_ops._sizes import ceil_div
 from jax_metal_ops.reference.gather_rows import gather_rows
 from jax_metal_ops.reference.linear import linear
 
@@ -21,7 +22,7 @@ def grouped_linear(x: jax.Array, kernels: jax.Array, group_sizes: jax.Array) -> 
     rows, (groups, inputs, outputs) = len(x), kernels.shape
     if x.size == 0 or kernels.size == 0:
         return jnp.zeros((rows, outputs), x.dtype)
-    height = -(-rows // (8 * groups)) * 8
+    height = ceil_div(rows, 8 * groups) * 8
     count = most_pieces(rows, groups, height)
 
     # A running sum that stops at the last row, and so cannot overflow.

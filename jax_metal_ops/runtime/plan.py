@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from jax_metal_ops._sizes import ceil_div, round_up
 from jax_metal_ops.msl.options import CudaOptions, EmulatorOptions, to_json
 from jax_metal_ops.msl.signature import Parameter
 from jax_metal_ops.runtime.call import call_program
@@ -69,8 +70,7 @@ class Buffer:
 
 def scratch_footprint(size: int, target: Target) -> int:
     """The bytes from the start of one scratch buffer to the start of the next."""
-    aligned = -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-    return aligned + (_RED_ZONE if target.checked else 0)
+    return round_up(size, _SCRATCH_ALIGNMENT) + (_RED_ZONE if target.checked else 0)
 
 
 class Plan:
@@ -142,7 +142,7 @@ class Plan:
         parts = (
             1 if unlimited else max(math.ceil(microseconds / self.target.budget_microseconds), 1)
         )
-        step = max(min(-(-groups // parts), _MAX_GRID_THREADS // threads), 1)
+        step = max(min(ceil_div(groups, parts), _MAX_GRID_THREADS // threads), 1)
         for first in range(0, groups, step):
             count = min(step, groups - first)
             self.dispatch(

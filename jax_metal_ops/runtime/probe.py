@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_metal_ops._sizes import LANES
 from jax_metal_ops.runtime.choice import Target
 from jax_metal_ops.runtime.executors import PLATFORMS
 from jax_metal_ops.runtime.plan import Plan
 from jax_metal_ops.runtime.shader import Shader
 
-_LANES = 32
 # More than two of Apple's pages, and no whole number of them.
-_WORDS = 257 * _LANES
+_WORDS = 257 * LANES
 
 
 def probe(target: Target) -> None:
@@ -32,12 +32,12 @@ def _examine(target: Target) -> None:
     def kernels(a: jax.Array, b: jax.Array, words: jax.Array) -> tuple[jax.Array, jax.Array]:
         plan, shader = Plan(target), Shader("probe")
         product, inverted = plan.output(a.shape, np.float32), plan.output_like(words)
-        plan.launch(shader, "probe_multiply", groups=1, threads=_LANES, a=a, b=b, product=product)
+        plan.launch(shader, "probe_multiply", groups=1, threads=LANES, a=a, b=b, product=product)
         plan.launch(
             shader,
             "probe_round_trip",
-            groups=_WORDS // _LANES,
-            threads=_LANES,
+            groups=_WORDS // LANES,
+            threads=LANES,
             words=words,
             inverted=inverted,
         )

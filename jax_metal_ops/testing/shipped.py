@@ -71,7 +71,8 @@ def specialisations(stems: Sequence[str], dtypes: Sequence[str]) -> list[Special
     return [*found.values(), *(Specialisation(Shader(p.stem).source) for p in others if not stems)]
 
 
-def _programs(stem: str, dtype: str, target: Target) -> list[Program]:
+def launched_programs(stem: str, dtype: str, target: Target) -> list[Program]:
+    """Those of an op's samples and extremes."""
     if stem == "fuse":
         return fused.programs(dtype, target)
     module = importlib.import_module(f"jax_metal_ops.testing.{stem}")
@@ -84,5 +85,5 @@ def _programs(stem: str, dtype: str, target: Target) -> list[Program]:
 
 def _dispatches(stems: Sequence[str], dtypes: Sequence[str]) -> Iterator[Dispatch]:
     for combination in itertools.product(stems, dtypes, _TILE_TABLES):
-        for program in _programs(*combination):
+        for program in launched_programs(*combination):
             yield from program.dispatches
