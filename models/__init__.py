@@ -1,8 +1,8 @@
 """The hybrid language model, and how to load, train and run it."""
 
-from jax_metal_ops.models.adapter import load_adapter, save_adapter
 from jax_metal_ops.models.cache import Cache
 from jax_metal_ops.models.checkpoints import load_pretrained, save_pretrained
+from jax_metal_ops.models.checkpoints.adapter import load_adapter, save_adapter
 from jax_metal_ops.models.config import HybridConfig
 from jax_metal_ops.models.deciding import Decision, decide, decide_all
 from jax_metal_ops.models.diffusion import add_diffusion

@@ -12,8 +12,7 @@ from flax import nnx
 
 from jax_metal_ops.models._compile import compile_step
 from jax_metal_ops.models.cache import Cache
-from jax_metal_ops.models.config import HybridConfig
-from jax_metal_ops.models.diffusion import block_size_and_mask
+from jax_metal_ops.models.config import HybridConfig, block_size_and_mask
 from jax_metal_ops.models.hybrid import HybridLM
 from jax_metal_ops.models.sampling import Sampler
 from jax_metal_ops.nn._settings import Settings

@@ -217,3 +217,12 @@ class HybridConfig:
         )
         if self.shared_expert_gate and self.shared_expert_size is None:
             check.refuse("shared_expert_gate", "be False without shared_expert_size", True)
+
+
+def block_size_and_mask(check: Settings, config: HybridConfig) -> tuple[int, int]:
+    if config.diffusion_block_size is None or config.diffusion_mask_token is None:
+        raise ValueError(
+            f"{check.op}: this needs a block-diffusion model, and the model's config has no "
+            "diffusion_block_size"
+        )
+    return config.diffusion_block_size, config.diffusion_mask_token

@@ -10,11 +10,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_metal_ops import nn
-from jax_metal_ops.models import diffusion
 from jax_metal_ops.models.block import Block, build_norm
 from jax_metal_ops.models.cache import Cache, Undo
-from jax_metal_ops.models.config import HybridConfig
+from jax_metal_ops.models.config import HybridConfig, block_size_and_mask
 from jax_metal_ops.models.targets import (
+    NO_TARGET,
     REDUCTIONS,
     counted_tokens,
     losses_of,
@@ -22,6 +22,7 @@ from jax_metal_ops.models.targets import (
     reduced,
 )
 from jax_metal_ops.nn._arrivals import place_arrivals
+from jax_metal_ops.nn._blocks import Blocks, copies
 from jax_metal_ops.nn._mixer import Mixer, zero_padding
 from jax_metal_ops.nn._settings import Settings
 
@@ -136,7 +137,10 @@ class HybridLM(nnx.Module):
         that of its first masked token takes part, and the others' noisy logits are zero.
         """
         check = Settings("HybridLM.diffusion_logits")
-        return diffusion.logits(self, check, input_ids, masked, segment_ids)
+        input_ids, segment_ids = self._inputs(check, input_ids, segment_ids)
+        masked = check.booleans("masked", masked, "B T")
+        hidden, _ = self._run_copies(check, input_ids, masked, segment_ids)
+        return copies(self.output_table.attend(hidden))
 
     def diffusion_loss(
         self,
@@ -156,7 +160,18 @@ class HybridLM(nnx.Module):
                 clean and then the noisy copy's loss of predicting each token.
         """
         check = Settings("HybridLM.diffusion_loss")
-        return diffusion.loss(self, check, input_ids, masked, segment_ids, loss_mask, reduction)
+        input_ids, segment_ids = self._inputs(check, input_ids, segment_ids)
+        check.one_of("reduction", reduction, REDUCTIONS)
+        counted = counted_tokens(check, input_ids, segment_ids, loss_mask)
+        masked = check.booleans("masked", masked, "B T") & counted
+        hidden, valid = self._run_copies(check, input_ids, masked, segment_ids)
+        next_tokens = next_token_labels(input_ids, segment_ids, counted)
+        labels = jnp.concatenate([next_tokens, jnp.where(masked & valid, input_ids, NO_TARGET)])
+        losses = losses_of(hidden, self.output_table, labels)
+        if reduction == "none":
+            clean, noisy = copies(losses)
+            return jnp.stack([jnp.roll(clean, 1, axis=1), noisy])
+        return reduced(losses, labels, reduction)
 
     def init_cache(self, batch: int, max_length: int) -> Cache:
         """An empty cache with room for `max_length` tokens in each of `batch` rows."""
@@ -219,7 +234,21 @@ class HybridLM(nnx.Module):
             valid: [B,T] booleans. A row that is not valid keeps its place, is hidden from the
                 others, and has zero logits.
         """
-        return diffusion.preview(self, Settings("HybridLM.preview"), input_ids, cache, valid)
+        check = Settings("HybridLM.preview")
+        size, _ = block_size_and_mask(check, self.config)
+        self._check_cache(check, cache)
+        input_ids = check.integers("input_ids", input_ids, "B T")
+        if input_ids.shape[1] > size:
+            check.refuse("input_ids", f"be one block, of at most {size} tokens", input_ids.shape[1])
+        shown = None if valid is None else jnp.where(check.booleans("valid", valid, "B T"), 0, -1)
+        layers = iter(cache.layers)
+
+        def mix(mixer: Mixer, x: jax.Array) -> jax.Array:
+            return mixer.preview(x, next(layers), valid)
+
+        hidden = self._run(*self._inputs(check, input_ids, shown), mix)
+        overflowed = cache.length > cache.max_length
+        return self.output_table.attend(jnp.where(overflowed[:, None, None], jnp.nan, hidden))
 
     @property
     def output_table(self) -> nn.Embed:
@@ -256,3 +285,27 @@ class HybridLM(nnx.Module):
             layer = functools.partial(block, mix=mix)
             stream, update = (jax.checkpoint(layer) if remat else layer)(stream, update)
         return zero_padding(self.norm.add(update, stream)[0], segment_ids)
+
+    def _run_copies(
+        self,
+        check: Settings,
+        input_ids: jax.Array,
+        masked: jax.Array,
+        segment_ids: jax.Array | None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Both copies' hidden states [2B,T,E], and the noisy rows [B,T] that took part."""
+        size, mask_token = block_size_and_mask(check, self.config)
+        length = input_ids.shape[1]
+        if length % size:
+            padding = ((0, 0), (0, -length % size))
+            segment_ids = jnp.zeros_like(input_ids) if segment_ids is None else segment_ids
+            segment_ids = jnp.pad(segment_ids, padding, constant_values=-1)
+            input_ids, masked = jnp.pad(input_ids, padding), jnp.pad(masked, padding)
+        blocks = Blocks.of(masked, segment_ids, size)
+
+        def mix(mixer: Mixer, x: jax.Array) -> jax.Array:
+            return mixer.over_copies(x, blocks)
+
+        both = jnp.concatenate([input_ids, jnp.where(masked, mask_token, input_ids)])
+        hidden = self._run(both, blocks.both_segment_ids, mix, remat=self.remat)
+        return hidden[:, :length], blocks.rows(blocks.valid)[:, :length]

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jax_metal_ops.models.config import HybridConfig
-from jax_metal_ops.models.diffusion import block_size_and_mask
+from jax_metal_ops.models.config import HybridConfig, block_size_and_mask
 from jax_metal_ops.models.hybrid import HybridLM
 from jax_metal_ops.models.step import AnyBatch, Batch
 from jax_metal_ops.nn._settings import Settings

@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_metal_ops.models.checkpoints.adapter import load_adapter
 from jax_metal_ops.models.checkpoints.families import read_config
 from jax_metal_ops.models.checkpoints.layout import ParameterPath, Tensor
 from jax_metal_ops.models.checkpoints.origin import UNUSED, Origin, tensor_map, variables_of
@@ -79,8 +80,6 @@ def load_pretrained(
         _check_tensors(folder, stored, tensors, config.tie_embeddings)
         _fill(model, stored, tensors)
     if adapter is not None:
-        from jax_metal_ops.models.adapter import load_adapter  # It imports this package.
-
         load_adapter(model, adapter)
     return model
 

@@ -18,7 +18,7 @@ from jax_metal_ops.models import (
     save_adapter,
     save_pretrained,
 )
-from jax_metal_ops.models.adapter import CONFIG, WEIGHTS
+from jax_metal_ops.models.checkpoints.adapter import CONFIG, WEIGHTS
 
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
 

@@ -12,8 +12,10 @@ import numpy as np
 
 from jax_metal_ops.models._extra import require
 from jax_metal_ops.models._replace import replace_files
-from jax_metal_ops.models.checkpoints import Tensor, quantization, tensor_map
+from jax_metal_ops.models.checkpoints import quantization
 from jax_metal_ops.models.checkpoints.families import read_config
+from jax_metal_ops.models.checkpoints.layout import Tensor
+from jax_metal_ops.models.checkpoints.origin import tensor_map
 from jax_metal_ops.models.checkpoints.source import read_json, resolve_folder
 from jax_metal_ops.models.hybrid import HybridLM
 from jax_metal_ops.models.lora import ModulePath, adapted, projections
