@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jax_metal_ops._sizes import round_up
 from jax_metal_ops.fusion.fuse import fuse
 from jax_metal_ops.runtime.choice import implementation_in_use
 
@@ -18,3 +19,8 @@ def fused_for_implementation(step: Callable[..., Any], donate_argnums: tuple[int
 
 def compile_step(step: Callable[..., Any], donate_argnums: tuple[int, ...] = ()) -> Any:
     return jax.jit(fused_for_implementation(step, donate_argnums), donate_argnums=donate_argnums)
+
+
+def compiled_size(size: int, step: int) -> int:
+    """Up to a power of two or, past `step`, to a multiple of it: few shapes are compiled."""
+    return 1 << (size - 1).bit_length() if size <= step else round_up(size, step)

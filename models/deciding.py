@@ -9,8 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jax_metal_ops._sizes import round_up
-from jax_metal_ops.models._compile import compile_step
+from jax_metal_ops.models._compile import compile_step, compiled_size
 from jax_metal_ops.models.hybrid import HybridLM
 from jax_metal_ops.models.questions import (
     Question,
@@ -34,6 +33,8 @@ from jax_metal_ops.models.tokenizer import Tokenizer
 from jax_metal_ops.nn._settings import Settings
 from jax_metal_ops.runtime.choice import implementation_in_use
 from jax_metal_ops.runtime.pins import pinned
+
+_rounded = functools.partial(compiled_size, step=512)
 
 
 @dataclass(frozen=True)
@@ -135,11 +136,6 @@ def _compiled(
         return option_log_probs(nnx.merge(graph, structure.unflatten(weights)), rows, temperature)
 
     return compile_step(read_out)
-
-
-def _rounded(size: int) -> int:
-    """Up to a power of two or, past 512, to a multiple of that, so that few shapes are compiled."""
-    return 1 << (size - 1).bit_length() if size <= 512 else round_up(size, 512)
 
 
 def _decision(asked: QuestionSet, question: Question, log_probs: np.ndarray) -> Decision:

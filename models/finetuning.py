@@ -137,10 +137,8 @@ def finetune(
 
     rows_a_step = batch_size * check.size("accumulation", accumulation)
     if steps is None:
-        passes = EPOCHS if epochs is None else check.positive("epochs", epochs)
-        steps = math.ceil(passes * math.ceil(len(training.input_ids) / rows_a_step))
-    scales = [layer.lora.scale for layer in projections(model).values() if layer.lora is not None]
-    default_rate = LORA_LEARNING_RATE if scales else FULL_LEARNING_RATE
+        steps = steps_in(check, epochs, len(training.input_ids), rows_a_step)
+    default_rate = LORA_LEARNING_RATE if lora_scales(model) else FULL_LEARNING_RATE
     recipe = Recipe(
         steps=steps,
         batch_size=batch_size,
@@ -162,9 +160,7 @@ def finetune(
             "objective": objective,
             "data": _describe(training),
             "validation data": validation and _describe(validation),
-            "LoRA's alpha / rank": sorted(set(scales)),
-            # Under an adapter its weights are compared instead, so it may move.
-            "the base model": None if scales or not model.origin else model.origin.source,
+            **starting_point(model),
         },
         layout=layout,
         checkpoint_every=check.size("checkpoint_every", checkpoint_every),
@@ -179,6 +175,26 @@ def finetune(
             return Loop(model, job, folder).run()
     finally:
         model.remat = remat_before
+
+
+def steps_in(check: Settings, epochs: float | None, rows: int, rows_a_step: int) -> int:
+    passes = EPOCHS if epochs is None else check.positive("epochs", epochs)
+    return math.ceil(passes * math.ceil(rows / rows_a_step))
+
+
+def lora_scales(model: HybridLM) -> list[float]:
+    """Empty if the model has no adapter."""
+    return sorted({layer.lora.scale for layer in projections(model).values() if layer.lora})
+
+
+def starting_point(model: HybridLM) -> dict[str, Any]:
+    """What a resumed run's model must share with the first, for `Job.identity`."""
+    scales = lora_scales(model)
+    return {
+        "LoRA's alpha / rank": scales,
+        # Under an adapter its weights are compared instead, so it may move.
+        "the base model": None if scales or not model.origin else model.origin.source,
+    }
 
 
 def evaluate(

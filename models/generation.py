@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from jax_metal_ops._sizes import round_up
 from jax_metal_ops.models import block_generation
-from jax_metal_ops.models._compile import compile_step
+from jax_metal_ops.models._compile import compile_step, compiled_size
 from jax_metal_ops.models.cache import Cache
 from jax_metal_ops.models.hybrid import HybridLM
 from jax_metal_ops.models.sampling import Sampler
@@ -23,9 +23,9 @@ from jax_metal_ops.runtime.pins import pinned
 
 Prompts = ArrayLike | Sequence[Sequence[int]]
 
-# Lengths are rounded up to powers of two from these, so that few shapes are ever compiled.
 _SHORTEST_CHUNK = 16
 _SHORTEST_CACHE = 64
+_LENGTH_STEP = 1024
 
 
 class GenerationStep(NamedTuple):
@@ -127,8 +127,9 @@ def stream_generate(
             f"be at least {needed}, for a prompt of {longest} and {max_new_tokens} new tokens"
         )
         check.refuse("max_length", expected + ", and a draft" * (mode == "draft"), max_length)
-    room = max_length or _rounded(needed, _SHORTEST_CACHE)
-    width = min(check.size("prefill_chunk", prefill_chunk), _rounded(longest, _SHORTEST_CHUNK))
+    room = max_length or compiled_size(max(needed, _SHORTEST_CACHE), _LENGTH_STEP)
+    width = compiled_size(max(longest, _SHORTEST_CHUNK), _LENGTH_STEP)
+    width = min(width, check.size("prefill_chunk", prefill_chunk))
 
     def steps() -> Iterator[GenerationStep]:
         if max_new_tokens == 0:
@@ -189,13 +190,6 @@ def _advance(
         return cache, tokens[:, 0], log_probs[:, 0]
 
     return compile_step(advance, donate_argnums=(0,))
-
-
-def _rounded(length: int, shortest: int) -> int:
-    """Up to a power of two or, past 1024, to a multiple of that."""
-    return (
-        max(shortest, 1 << (length - 1).bit_length()) if length <= 1024 else round_up(length, 1024)
-    )
 
 
 def _chunks(rows: Sequence[np.ndarray], width: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -1,6 +1,5 @@
 """Trains a model to answer questions by set readout."""
 
-import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -9,10 +8,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jax_metal_ops.models.finetuning import EPOCHS, FULL_LEARNING_RATE, LORA_LEARNING_RATE
+from jax_metal_ops.models.finetuning import (
+    FULL_LEARNING_RATE,
+    LORA_LEARNING_RATE,
+    lora_scales,
+    starting_point,
+    steps_in,
+)
 from jax_metal_ops.models.hybrid import HybridLM
 from jax_metal_ops.models.loop import History, Job, Loop, StepReport
-from jax_metal_ops.models.lora import projections
 from jax_metal_ops.models.questions import QuestionData, read_questions
 from jax_metal_ops.models.readout import readout_loss
 from jax_metal_ops.models.readout_rows import (
@@ -107,12 +111,10 @@ def train_readout(
     shape = RowShape.holding(training)
     rows_a_step = batch_size * check.size("accumulation", accumulation)
     if steps is None:
-        passes = EPOCHS if epochs is None else check.positive("epochs", epochs)
-        steps = math.ceil(passes * math.ceil(len(training) / rows_a_step))
-    scales = [layer.lora.scale for layer in projections(model).values() if layer.lora is not None]
+        steps = steps_in(check, epochs, len(training), rows_a_step)
     if learning_rate is None:
         of_all_weights = FULL_LEARNING_RATE if model.origin else NEW_MODEL_LEARNING_RATE
-        learning_rate = LORA_LEARNING_RATE if scales else of_all_weights
+        learning_rate = LORA_LEARNING_RATE if lora_scales(model) else of_all_weights
     recipe = Recipe(
         steps=steps,
         batch_size=batch_size,
@@ -131,9 +133,7 @@ def train_readout(
         identity={
             "data": _describe(training),
             "validation data": _describe(held_out),
-            "LoRA's alpha / rank": sorted(set(scales)),
-            # Under an adapter its weights are compared instead, so it may move.
-            "the base model": None if scales or not model.origin else model.origin.source,
+            **starting_point(model),
         },
         layout=layout,
         checkpoint_every=check.size("checkpoint_every", checkpoint_every),
