@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from jax_metal_ops._version import VERSION as _VERSION
 from jax_metal_ops.custom import InOut, metal_call, metal_kernel
 from jax_metal_ops.fusion.explain import explain
 from jax_metal_ops.fusion.fuse import fuse
@@ -25,6 +26,8 @@ from jax_metal_ops.optimizer import adamw
 from jax_metal_ops.runtime.choice import checked, default_implementation, implementations
 from jax_metal_ops.runtime.pins import pinned
 from jax_metal_ops.segments import segment_positions
+
+__version__ = _VERSION
 
 __all__ = [
     "InOut",

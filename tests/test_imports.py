@@ -17,7 +17,7 @@ LAYERS = [
     {"ops"},
     {"reference"},
     {"runtime"},
-    {"msl", "_sizes"},
+    {"msl", "_sizes", "_version"},
 ]
 # Starting Metal runs the probe, which is a Program like any other. These two are imported late.
 LATE = {("runtime.executors", "runtime.choice"), ("runtime.executors", "runtime.probe")}

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-import importlib.metadata
 import json
 import os
 import platform
@@ -16,6 +15,7 @@ from typing import Any, Generic, TypeVar
 
 import jax
 
+from jax_metal_ops._version import VERSION
 from jax_metal_ops.msl.cache import cache_folder
 from jax_metal_ops.runtime.executors import device_name
 
@@ -63,11 +63,7 @@ def _identity(executor: str) -> dict[str, str]:
         device = jax.local_devices(backend="cuda")[0].device_kind
     else:
         device = device_name() if executor == "metal" else platform.machine()
-    try:
-        version = importlib.metadata.version("jax-metal-ops")
-    except importlib.metadata.PackageNotFoundError:
-        version = "not installed"
-    return {"implementation": executor, "device": device, "version": version}
+    return {"implementation": executor, "device": device, "version": VERSION}
 
 
 def folder() -> Path:
