@@ -4,6 +4,7 @@ import os
 
 import hypothesis
 import jax
+import jaxlib
 import pytest
 
 import jax_metal_ops as jmo
@@ -27,6 +28,9 @@ _keep_to_own_core()
 os.environ["JAX_METAL_OPS_TUNING"] = "0"
 jax.config.update("jax_num_cpu_devices", 4)
 # Small arrays spend their time in XLA's CPU compiler, and not in what it makes.
+if jaxlib.__version__.startswith("0.10."):
+    # The older emitters take half as long. A flag that XLA does not know would abort the process.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 pytest.register_assert_rewrite("support")
 
