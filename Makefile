@@ -7,7 +7,10 @@ NATIVE := pyproject.toml CMakeLists.txt $(wildcard cc/*.* cc/*/*.*)
 install: .venv/installed
 
 .venv/installed: $(NATIVE)
+	@test -x $(BIN)/pip || $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	  { echo "$(PYTHON) is not Python 3.11 or later. Name one: make $(MAKECMDGOALS) PYTHON=python3.13"; exit 2; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "Installing into .venv. The first time takes a few minutes."
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 

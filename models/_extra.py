@@ -3,12 +3,11 @@
 import importlib
 from typing import Any
 
+from jax_metal_ops._extras import advice
+
 
 def require(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise ImportError(
-            f"{error.name} is missing. It comes with the 'models' extra: "
-            'run pip install ".[models]" in the source folder'
-        ) from error
+        raise ImportError(f"{error.name} is missing. It comes with {advice('models')}") from error

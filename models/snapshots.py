@@ -12,7 +12,6 @@ import jax
 import numpy as np
 
 from jax_metal_ops.models import _files
-from jax_metal_ops.models._extra import require
 
 # Of a run's folder and of its checkpoints. It rises when older code would misread them.
 FORMAT = 1
@@ -84,7 +83,9 @@ class Snapshots:
 
 
 def _checkpointer() -> Any:
-    orbax = require("orbax.checkpoint")
+    # Imported late, since it takes seconds.
+    import orbax.checkpoint as orbax
+
     # Only the leader calls it, so it must wait for no other process.
     alone = orbax.options.MultiprocessingOptions(primary_host=0, active_processes={0})
     handler = orbax.PyTreeCheckpointHandler(multiprocessing_options=alone)

@@ -17,7 +17,8 @@ LAYERS = [
     {"ops"},
     {"reference"},
     {"runtime"},
-    {"msl", "_sizes", "_version"},
+    {"msl"},
+    {"_extras", "_sizes", "_version"},
 ]
 # Starting Metal runs the probe, which is a Program like any other. These two are imported late.
 LATE = {("runtime.executors", "runtime.choice"), ("runtime.executors", "runtime.probe")}

@@ -21,7 +21,7 @@ jobs:
         os: [macos-15, ubuntu-24.04, ubuntu-24.04-arm]
     env:
       # jaxlib, whose headers the build needs, has no wheel for musl or for Intel Macs.
-      CIBW_BUILD: cp311-* cp312-* cp313-* cp314-*
+      CIBW_BUILD: cp311-* cp312-* cp313-* cp314-* cp315-*
       CIBW_SKIP: "*-musllinux_*"
       CIBW_ARCHS: native
       CIBW_ENVIRONMENT_MACOS: MACOSX_DEPLOYMENT_TARGET=14.0

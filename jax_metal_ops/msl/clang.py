@@ -6,6 +6,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+from jax_metal_ops._extras import advice
 from jax_metal_ops.msl.errors import CompileError
 
 INCLUDE = Path(__file__).parent / "include"
@@ -33,9 +34,7 @@ OPENCL_MODE = (
 def zig_path() -> Path:
     spec = importlib.util.find_spec("ziglang")
     if spec is None or spec.origin is None:
-        raise RuntimeError(
-            "it needs the 'emulator' extra: run pip install \".[emulator]\" in the source folder"
-        )
+        raise RuntimeError(f"it needs {advice('emulator')}")
     return Path(spec.origin).with_name("zig")
 
 

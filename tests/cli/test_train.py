@@ -67,7 +67,7 @@ def test_without_the_models_extra_it_says_how_to_save(capsys, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "safetensors", None)
         assert train(flags) == 0
-    assert 'pip install ".[models]"' in capsys.readouterr().out
+    assert "'models' extra: run pip install 'huggingface_hub>=" in capsys.readouterr().out
     assert not Path("run/model").exists()
     assert train(f"{flags} --resume") == 0
     assert Path("run/model/config.json").exists()
