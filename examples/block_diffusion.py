@@ -58,7 +58,7 @@ def main() -> int:
     tokens = np.frombuffer(text, np.uint8)
     reports = models.train(
         model, tokens, objective="block-diffusion", steps=600, batch_size=8, sequence_length=48
-    )
+    ).reports
     print(f"loss: {reports[0].loss:.2f} to {reports[-1].loss:.2f} in {len(reports)} steps")
 
     prompts = [sentence[:16] for sentence in held_out]

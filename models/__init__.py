@@ -6,12 +6,12 @@ from jax_metal_ops.models.checkpoints.adapter import load_adapter, save_adapter
 from jax_metal_ops.models.config import HybridConfig
 from jax_metal_ops.models.deciding import Decision, decide, decide_all
 from jax_metal_ops.models.diffusion import add_diffusion
-from jax_metal_ops.models.finetuning import evaluate, finetune
-from jax_metal_ops.models.generation import generate, stream_generate
+from jax_metal_ops.models.finetuning import Evaluation, evaluate, finetune
+from jax_metal_ops.models.generation import GenerationStep, generate, stream_generate
 from jax_metal_ops.models.hybrid import HybridLM
-from jax_metal_ops.models.loop import StepReport, load_checkpoint
+from jax_metal_ops.models.loop import History, StepReport, load_checkpoint
 from jax_metal_ops.models.lora import LoRAParam, add_lora, merge_lora
-from jax_metal_ops.models.packing import pack
+from jax_metal_ops.models.packing import Packed, pack
 from jax_metal_ops.models.quantization import round_weights, set_quantization
 from jax_metal_ops.models.questions import read_questions
 from jax_metal_ops.models.readout import option_log_probs, readout_loss
@@ -25,9 +25,13 @@ from jax_metal_ops.models.training import train, validation_loss
 __all__ = [
     "Cache",
     "Decision",
+    "Evaluation",
+    "GenerationStep",
+    "History",
     "HybridConfig",
     "HybridLM",
     "LoRAParam",
+    "Packed",
     "QuestionRows",
     "StepReport",
     "Tokenizer",

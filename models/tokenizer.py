@@ -16,7 +16,7 @@ from jax_metal_ops.models.chat_template import (
     renderer,
     shared_length,
 )
-from jax_metal_ops.models.checkpoints.source import resolve_folder
+from jax_metal_ops.models.checkpoints.source import resolve_folder, wrong_folder_hint
 from jax_metal_ops.models.messages import as_text, plain_messages, plain_tools
 from jax_metal_ops.models.text import read_text
 
@@ -42,10 +42,10 @@ def load_tokenizer(
     files = {path.relative_to(folder).as_posix(): read_text(path) for path in paths}
     where = repr(os.fspath(folder_or_hub_id))
     if "tokenizer.json" not in files:
-        raise FileNotFoundError(
-            f"{where} has no tokenizer.json. If it has a tokenizer in an older format, load that "
-            "in transformers and save it again"
+        hint = wrong_folder_hint(folder) or (
+            ". If it has a tokenizer in an older format, load that in transformers and save it"
         )
+        raise FileNotFoundError(f"{where} has no tokenizer.json{hint}")
     try:
         return Tokenizer(files)
     except ValueError as error:

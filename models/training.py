@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
 from jax_metal_ops.models.hybrid import HybridLM
-from jax_metal_ops.models.loop import Job, Loop, StepReport, mean_loss
+from jax_metal_ops.models.loop import History, Job, Loop, StepReport, mean_loss
 from jax_metal_ops.models.noise import Noise
 from jax_metal_ops.models.recipe import Recipe, fingerprint
 from jax_metal_ops.models.run_folder import RunFolder, open_folder
@@ -22,7 +22,7 @@ _VALIDATION_TOKENS = 16_384
 
 def train(
     model: HybridLM,
-    tokens: ArrayLike,
+    tokens: ArrayLike | bytes,
     *,
     objective: str = "next-token",
     steps: int = 300,
@@ -34,7 +34,7 @@ def train(
     weight_decay: float = 0.1,
     clip_norm: float | None = 1.0,
     seed: int = 0,
-    validation_tokens: ArrayLike | None = None,
+    validation_tokens: ArrayLike | bytes | None = None,
     validate_every: int | None = None,
     out: str | os.PathLike[str] | RunFolder | None = None,
     resume: bool = False,
@@ -42,8 +42,10 @@ def train(
     mesh: Mesh | None = None,
     shard_weights: bool = False,
     on_step: Callable[[StepReport], None] | None = None,
-) -> list[StepReport]:
-    """Trains `model` with AdamW on windows of `tokens`, and returns a report for each step.
+) -> History:
+    """Trains `model` with AdamW on windows of `tokens`, and returns the run's history.
+
+    `tokens` are ids, or bytes for a byte-level model.
 
     If the model has a LoRA adapter, only that trains. The model takes its new weights when the
     call ends, however it ends.
@@ -106,12 +108,12 @@ def train(
         on_step=on_step,
     )
     with open_folder(out, check.flag("resume", resume)) as folder:
-        return Loop(model, job, folder).run().reports
+        return Loop(model, job, folder).run()
 
 
 def validation_loss(
     model: HybridLM,
-    tokens: ArrayLike,
+    tokens: ArrayLike | bytes,
     *,
     objective: str = "next-token",
     batch_size: int = 16,
@@ -136,9 +138,11 @@ def validation_loss(
 
 
 def _checked_tokens(
-    check: Settings, name: str, model: HybridLM, tokens: ArrayLike, sequence_length: int
+    check: Settings, name: str, model: HybridLM, tokens: ArrayLike | bytes, sequence_length: int
 ) -> np.ndarray:
-    tokens = np.asarray(tokens)
+    if isinstance(tokens, str):
+        check.refuse(name, "be token ids or bytes, such as text.encode()", "str", TypeError)
+    tokens = np.frombuffer(tokens, np.uint8) if isinstance(tokens, bytes) else np.asarray(tokens)
     if tokens.ndim != 1 or len(tokens) < sequence_length:
         expected = f"be one sequence of at least sequence_length={sequence_length}"
         check.refuse(name, expected, f"shape {list(tokens.shape)}")

@@ -86,7 +86,7 @@ def _write(folder):
         models.train(model_of_the_run(0), TOKENS, **TRAINING, out=folder / "run", on_step=_stop)
     for receipt in folder.rglob("commit_success.txt"):
         receipt.write_text("")  # Orbax puts the folder's path here.
-    reports = models.train(model := model_of_the_run(0), TOKENS, **TRAINING)
+    reports = models.train(model := model_of_the_run(0), TOKENS, **TRAINING).reports
     expected |= {"losses": [report.loss for report in reports], "run": logits(model)}
     np.savez(folder / "expected.npz", **expected)
 

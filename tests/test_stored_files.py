@@ -34,6 +34,6 @@ def test_an_adapter_opens(folder):
 def test_an_interrupted_run_ends_as_it_would_have(folder, tmp_path):
     run, model = shutil.copytree(folder / "run", tmp_path / "run"), model_of_the_run(seed=1)
     with jmo.default_implementation("xla"):
-        reports = models.train(model, TOKENS, **TRAINING, out=run, resume=True)
+        reports = models.train(model, TOKENS, **TRAINING, out=run, resume=True).reports
     assert_as_stored([report.loss for report in reports], folder, "losses")
     assert_as_stored(logits(model), folder, "run")

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from jax_metal_ops._version import VERSION
 from jax_metal_ops.cli.usage import UsageError
 
 COMMANDS = {
@@ -25,11 +26,13 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see '{self.prog} --help')")
 
 
-def _parser(chosen: str | None) -> _Parser:
+def _parser(chosen: str) -> _Parser:
     parser = _Parser(prog="jax-metal-ops", description="Metal kernels for hybrid models in JAX.")
-    commands = parser.add_subparsers(dest="command", required=True)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        sentence = f"{summary[0].upper()}{summary[1:]}."
+        command = commands.add_parser(name, help=summary, description=sentence)
         # Only the chosen command is imported, since some take seconds.
         if name == chosen:
             module = importlib.import_module(f"{__name__}.{name}")
@@ -41,7 +44,9 @@ def _parser(chosen: str | None) -> _Parser:
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     try:
-        arguments = _parser(argv[0] if argv else None).parse_args(argv)
+        if not argv:
+            raise UsageError(f"give a command: {', '.join(COMMANDS)} (see 'jax-metal-ops --help')")
+        arguments = _parser(argv[0]).parse_args(argv)
         return arguments.run(arguments)
     except UsageError as error:
         print(f"jax-metal-ops: {error}", file=sys.stderr)

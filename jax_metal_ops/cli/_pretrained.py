@@ -10,15 +10,19 @@ from typing import Any
 
 from jax_metal_ops.cli._sample import for_terminal
 from jax_metal_ops.cli._training import add_number
-from jax_metal_ops.cli.usage import UsageError, add_implementation_flag, positive_int
+from jax_metal_ops.cli.usage import (
+    UsageError,
+    add_implementation_flag,
+    add_model_flags,
+    positive_int,
+)
 from jax_metal_ops.models.finetuning import LONGEST_ROW, SHORTEST_ROW, DataWarning
 from jax_metal_ops.models.packing import OVERLONG
 from jax_metal_ops.models.processes import is_leader
 
 
 def add_flags(parser: argparse.ArgumentParser, defaults: Any, dtype: str) -> None:
-    parser.add_argument("--model", required=True, help="a checkpoint's folder, or a hub id")
-    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+    add_model_flags(parser)
     parser.add_argument(
         "--data",
         required=True,

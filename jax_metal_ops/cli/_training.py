@@ -17,6 +17,7 @@ from tqdm import tqdm
 from jax_metal_ops.cli._sample import for_terminal
 from jax_metal_ops.cli.usage import UsageError, positive_int
 from jax_metal_ops.models.loop import StepReport
+from jax_metal_ops.models.noise import OBJECTIVES
 from jax_metal_ops.models.processes import is_leader
 from jax_metal_ops.models.run_folder import RunFolder
 from jax_metal_ops.runtime.choice import default_implementation, implementation_in_use
@@ -51,6 +52,11 @@ def add_number(group: Any, flag: str, kind: Any, default: Any, about: str) -> No
     shown = "" if default is None else " (default: %(default)s)"
     metavar = "X" if kind is real_number else "N"
     group.add_argument(flag, type=kind, default=default, metavar=metavar, help=about + shown)
+
+
+def add_objective_flag(group: Any, default: str) -> None:
+    about = "block-diffusion also learns to fill in masked blocks (default: %(default)s)"
+    group.add_argument("--objective", choices=OBJECTIVES, default=default, help=about)
 
 
 def add_loop_flags(parser: argparse.ArgumentParser, group: Any, defaults: Any) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from jax_metal_ops.cli.usage import UsageError
+from jax_metal_ops.cli.usage import UsageError, op_stem
 from jax_metal_ops.msl.clang import zig_path
 from jax_metal_ops.msl.errors import CompileError, Finding
 from jax_metal_ops.msl.preprocess import read_source
@@ -46,8 +46,9 @@ def run(arguments: argparse.Namespace) -> int:
         zig_path()
     except RuntimeError as error:
         raise UsageError(f"check cannot run: {error}") from None
-    stems = [name for name in arguments.files if name in STEMS and not Path(name).is_file()]
-    sources = {name: _read(name) for name in arguments.files if name not in stems}
+    ops = [name for name in arguments.files if op_stem(name) in STEMS and not Path(name).is_file()]
+    stems = list(map(op_stem, ops))
+    sources = {name: _read(name) for name in arguments.files if name not in ops}
     if not sources and (arguments.include_dirs or arguments.defines):
         raise UsageError("-I and -D need a file to check")
     if sources and not stems and arguments.dtype:

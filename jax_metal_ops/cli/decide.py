@@ -8,7 +8,12 @@ from typing import Any
 
 from jax_metal_ops.cli import _pretrained, _training
 from jax_metal_ops.cli._training import add_number, counted, real_number
-from jax_metal_ops.cli.usage import add_implementation_flag, positive_int, resolve_implementation
+from jax_metal_ops.cli.usage import (
+    add_implementation_flag,
+    add_model_flags,
+    positive_int,
+    resolve_implementation,
+)
 from jax_metal_ops.models import (
     Decision,
     decide_all,
@@ -28,13 +33,13 @@ _NUMBERS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder or hub id, of a model trained for set readout")
+    add_model_flags(parser)
     add(
-        "file",
+        "--data",
+        required=True,
         metavar="FILE",
         help='one or more of {"state": ..., "questions": [{"question": ..., "options": [...]}]}',
     )
-    add("--revision", help="a branch, tag or commit on the hub")
     add("--adapter", metavar="FOLDER", help="a LoRA adapter to load on top")
     add("--encoding", help="the file's, if it is not UTF-8, UTF-16 or UTF-32")
     defaults: Any = decide_all.__kwdefaults__
@@ -51,10 +56,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    _pretrained.check_present(arguments.file)
+    _pretrained.check_present(arguments.data)
     device = _training.device_of(resolve_implementation(arguments.implementation))
     with _training.running_on(device, arguments.implementation):
-        sets = read_questions(arguments.file, encoding=arguments.encoding)
+        sets = read_questions(arguments.data, encoding=arguments.encoding)
         name, revision = arguments.model, arguments.revision
         tokenizer = load_tokenizer(name, revision)
         model = load_pretrained(name, arguments.dtype, arguments.adapter, revision)

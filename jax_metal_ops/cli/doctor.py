@@ -9,7 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from jax_metal_ops.cli.machine import device_of, versions
-from jax_metal_ops.cli.usage import UsageError, add_implementation_flag, resolve_implementation
+from jax_metal_ops.cli.usage import (
+    UsageError,
+    add_implementation_flag,
+    op_stem,
+    resolve_implementation,
+)
 from jax_metal_ops.runtime.choice import implementations
 from jax_metal_ops.runtime.executors import PLATFORMS, why_unusable
 from jax_metal_ops.runtime.native import library
@@ -33,7 +38,7 @@ _SUBJECTS = [*op_stems(), "fuse"]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "ops", nargs="*", metavar="OP", help=f"default: all ({', '.join(_SUBJECTS)})"
+        "ops", nargs="*", type=op_stem, metavar="OP", help=f"default: all ({', '.join(_SUBJECTS)})"
     )
     add_implementation_flag(parser)
     parser.add_argument("--dtype", choices=BOUNDS, help="default: all")

@@ -47,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _quantization.add_flags(parser, _quantization.AS_SAVED)
 
     run = parser.add_argument_group("training")
+    _training.add_objective_flag(run, _DEFAULTS["objective"])
     length = run.add_mutually_exclusive_group()
     add(length, "--steps", positive_int, None, "in all")
     add(length, "--epochs", real_number, None, f"passes over the data (default: {EPOCHS})")
@@ -72,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _run(arguments: argparse.Namespace) -> None:
     _refuse_together(arguments, "full", "adapter", "merge", "rank", "alpha", "targets")
     _refuse_together(arguments, "adapter", "rank", "alpha", "targets")
-    names = ("steps", "epochs", "remat", "validation_data", "validation_fraction")
+    names = ("objective", "steps", "epochs", "remat", "validation_data", "validation_fraction")
     options = _training.loop_options(arguments) | _pretrained.data_options(arguments)
     options |= {name: getattr(arguments, name) for name in names}
     _pretrained.check_present(arguments.data, arguments.validation_data)

@@ -12,6 +12,7 @@ from jax_metal_ops.cli._sample import for_terminal
 from jax_metal_ops.cli.usage import (
     UsageError,
     add_implementation_flag,
+    add_model_flags,
     positive_int,
     resolve_implementation,
 )
@@ -23,18 +24,17 @@ from jax_metal_ops.testing.compare import BOUNDS, device_for
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, metavar="FOLDER_OR_ID", help="a folder or a Hugging Face id")
-    add("--revision", help="a branch, tag or commit of that id")
-    add("--adapter", metavar="FOLDER", help="a LoRA adapter in PEFT's format")
+    add_model_flags(parser)
+    add("--adapter", metavar="FOLDER", help="a LoRA adapter to load on top")
     add("--prompt", required=True, metavar="TEXT", help="- reads standard input")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--system", metavar="TEXT", help="a system message")
     form.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
     add("--max-new-tokens", type=positive_int, default=256, metavar="N", help="default: 256")
-    add("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
+    add("--temperature", type=float, default=0.0, metavar="X", help="default: 0, which is greedy")
     add("--top-k", type=positive_int, metavar="K", help="sample among the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="and among those that reach this probability")
-    add("--seed", type=int, default=0, help="default: 0")
+    add("--seed", type=int, default=0, metavar="N", help="default: 0")
     add("--stop", action="append", default=[], metavar="TEXT", help="end before this text")
     add("--dtype", choices=BOUNDS, default="float32", help="default: float32")
     add_implementation_flag(parser)

@@ -28,7 +28,6 @@ from jax_metal_ops.models import HybridConfig, HybridLM, read_text, train
 from jax_metal_ops.models._extra import require
 from jax_metal_ops.models.config import LONGEST_BLOCK
 from jax_metal_ops.models.config import MIXERS as _ALL_MIXERS
-from jax_metal_ops.models.noise import OBJECTIVES
 from jax_metal_ops.models.run_folder import RunFolder
 from jax_metal_ops.models.tokenizer import byte_tokenizer
 
@@ -72,12 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _quantization.add_flags(parser)
 
     run = parser.add_argument_group("training")
-    run.add_argument(
-        "--objective",
-        choices=OBJECTIVES,
-        default=_TRAINING["objective"],
-        help="block-diffusion also learns to fill in masked blocks (default: %(default)s)",
-    )
+    _training.add_objective_flag(run, _TRAINING["objective"])
     add(run, "--block-size", positive_int, None, f"bytes in such a block (default: {_BLOCK_SIZE})")
     steps = f"(default: {_TRAINING['steps']}, or {_MAX_PASSES} passes over the text if fewer)"
     add(run, "--steps", positive_int, None, steps)
@@ -124,7 +118,7 @@ def _run(arguments: argparse.Namespace) -> None:
                 on_step=on_step,
                 **options,
                 **mesh,
-            )
+            ).reports
         _training.publish_results(
             folder,
             reports,
@@ -151,7 +145,8 @@ def _save_model(model: HybridLM, folder: RunFolder) -> None:
         require("safetensors")
         tokenizer = byte_tokenizer()
     except ImportError as error:
-        show(f"saved model: none, as {error}, then repeat this with --resume --out {folder.path}")
+        show(f"saved model: none, as {error}")
+        show(f"to save it then, repeat this command with --resume --out {folder.path}")
     else:
         show(f"saved model: {folder.publish('model', save)}")
 

@@ -2,6 +2,7 @@
 
 import argparse
 
+import jax_metal_ops
 from jax_metal_ops.runtime.choice import NAMES, implementation_in_use
 
 
@@ -13,6 +14,18 @@ def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
     return int(text)
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, help="a checkpoint's folder, or a hub id")
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+
+
+def op_stem(name: str) -> str:
+    """Lets an op go by its function's name, besides that of its files."""
+    function = getattr(jax_metal_ops, name) if name in jax_metal_ops.__all__ else None
+    package, _, stem = getattr(function, "__module__", "").rpartition(".")
+    return stem if package == "jax_metal_ops.ops" else name
 
 
 def add_implementation_flag(parser: argparse.ArgumentParser) -> None:

@@ -16,7 +16,7 @@ from jax_metal_ops.models.checkpoints import quantization
 from jax_metal_ops.models.checkpoints.families import read_config
 from jax_metal_ops.models.checkpoints.layout import Tensor
 from jax_metal_ops.models.checkpoints.origin import tensor_map
-from jax_metal_ops.models.checkpoints.source import read_json, resolve_folder
+from jax_metal_ops.models.checkpoints.source import read_json, resolve_folder, wrong_folder_hint
 from jax_metal_ops.models.hybrid import HybridLM
 from jax_metal_ops.models.lora import ModulePath, adapted, projections
 from jax_metal_ops.models.quantization import change_formats
@@ -199,7 +199,8 @@ def _whole_if_close(alpha: float) -> float:
 
 def _read_config(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).is_file():
-        raise FileNotFoundError(f"{folder} holds no adapter: it has no {CONFIG}")
+        hint = wrong_folder_hint(folder)
+        raise FileNotFoundError(f"{folder} holds no adapter: it has no {CONFIG}{hint}")
     config = read_json(folder / CONFIG)
     if "peft_type" not in config:
         raise ValueError(f"{folder / CONFIG} has no peft_type: only PEFT's format is supported")

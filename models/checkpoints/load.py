@@ -17,7 +17,13 @@ from jax_metal_ops.models.checkpoints.adapter import load_adapter
 from jax_metal_ops.models.checkpoints.families import read_config
 from jax_metal_ops.models.checkpoints.layout import ParameterPath, Tensor
 from jax_metal_ops.models.checkpoints.origin import UNUSED, Origin, tensor_map, variables_of
-from jax_metal_ops.models.checkpoints.source import COMPANIONS, CONFIG, read_json, resolve_folder
+from jax_metal_ops.models.checkpoints.source import (
+    COMPANIONS,
+    CONFIG,
+    read_json,
+    resolve_folder,
+    wrong_folder_hint,
+)
 from jax_metal_ops.models.checkpoints.weights import (
     FLOAT_TYPES,
     INDEX,
@@ -54,9 +60,7 @@ def load_pretrained(
     activations, weights = Settings("load_pretrained").dtypes(dtype, param_dtype)
     folder = resolve_folder(folder_or_hub_id, revision, [CONFIG, INDEX])
     if not (folder / CONFIG).is_file():
-        is_adapter = (folder / "adapter_config.json").exists()
-        hint = ". It holds an adapter: load its base model, with this as the adapter"
-        raise FileNotFoundError(f"{folder_or_hub_id} has no {CONFIG}{hint if is_adapter else ''}")
+        raise FileNotFoundError(f"{folder_or_hub_id} has no {CONFIG}{wrong_folder_hint(folder)}")
     raw = read_json(folder / CONFIG)
     config = read_config(raw)
     # The weights are fetched only for a config that passed, and from the same commit.

@@ -29,6 +29,7 @@ COMPANIONS = (
     "video_preprocessor_config.json",
     "LICENSE*",
 )
+_RESULTS = ("model", "adapter")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -56,6 +57,16 @@ def resolve_folder(
     except Exception as error:  # The client's errors share no narrower class.
         reason = " ".join(str(error).split())
         raise OSError(f"{name} is no folder, and the hub did not give it: {reason}") from error
+
+
+def wrong_folder_hint(folder: Path) -> str:
+    """A sentence to follow an error, if `folder` is a run's or an adapter's. Otherwise nothing."""
+    if (folder / "adapter_config.json").exists():
+        return ". It holds an adapter: load its base model, with this as the adapter"
+    if not (folder / "run.json").exists():
+        return ""
+    saved = [f"its {name} is {folder / name}" for name in _RESULTS if (folder / name).is_dir()]
+    return f". It holds a run: {' and '.join(saved) or 'no model or adapter has been saved there'}"
 
 
 def read_json(file: Path) -> dict[str, Any]:

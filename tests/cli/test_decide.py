@@ -28,7 +28,8 @@ def decide(folder, tmp_path, capsys):
     def run(content, *flags):
         file = tmp_path / "questions.json"
         file.write_text(content if isinstance(content, str) else json.dumps(content))
-        status = main(["decide", str(folder), str(file), "--implementation", "xla", *flags])
+        files = ["--model", str(folder), "--data", str(file)]
+        status = main(["decide", *files, "--implementation", "xla", *flags])
         return status, *capsys.readouterr()
 
     return run

@@ -74,6 +74,7 @@ def test_all_weights_in_bfloat16(capsys):
         ("finetune --data data --adapter a --rank 4", "--rank cannot go with --adapter"),
         ("finetune --data data --targets nothing", "no projection is named 'nothing'"),
         ("finetune --data data --steps 1 --epochs 1", "not allowed with"),
+        ("finetune --data data --objective block-diffusion", "diffusion_block_size"),
         ("finetune --data data --overlong error", "line 6: "),
         ("evaluate --data bad.jsonl", "'bad.jsonl', line 2"),
         ("evaluate --data data", "'data' is a folder"),

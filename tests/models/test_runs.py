@@ -32,7 +32,7 @@ OPTIONS = {"steps": 9, "batch_size": 2, "sequence_length": 10, "checkpoint_every
 def run(out, model=None, tokens=TOKENS, **options):
     model = model or build(HybridLM, CONFIG)
     with jmo.default_implementation("xla"):
-        return model, train(model, tokens, out=out, **OPTIONS | options)
+        return model, train(model, tokens, out=out, **OPTIONS | options).reports
 
 
 def checkpoints(out):

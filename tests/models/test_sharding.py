@@ -20,7 +20,7 @@ OPTIONS = {"steps": 4, "batch_size": 8, "sequence_length": 10, "clip_norm": 0.1}
 def run(config=CONFIG, implementation="xla", **options):
     model = build(HybridLM, config)
     with jax.default_device(jax.devices("cpu")[0]), jmo.default_implementation(implementation):
-        reports = train(model, TOKENS, **OPTIONS | options)
+        reports = train(model, TOKENS, **OPTIONS | options).reports
     measures = [(r.loss, r.gradient_norm, r.validation_loss or 0) for r in reports]
     return np.array(measures), weights_of(model)
 

@@ -30,7 +30,8 @@ def test_learns_a_cycle_and_compiles_its_step_once():
     model, seen = build(Counted, CONFIG), []
     nnx.update(model, jax.device_put(nnx.state(model)))
     earlier = jax.tree.leaves(nnx.state(model))
-    reports = train(model, CYCLE, steps=40, learning_rate=0.03, on_step=seen.append, **SMALL)
+    text = bytes(CYCLE.tolist())
+    reports = train(model, text, steps=40, learning_rate=0.03, on_step=seen.append, **SMALL).reports
     assert len(traces) == 1
     assert reports == seen
     assert [report.step for report in reports] == list(range(1, 41))
@@ -77,3 +78,8 @@ def test_validation_reads_a_bounded_even_sample():
 def test_refuses(tokens, options, message):
     with pytest.raises(ValueError, match=message):
         train(build(HybridLM, CONFIG), tokens, **SMALL | options)
+
+
+def test_a_string_is_told_how_to_become_tokens():
+    with pytest.raises(TypeError, match=r"such as text\.encode\(\), got str"):
+        train(build(HybridLM, CONFIG), "some text " * 9, **SMALL)
