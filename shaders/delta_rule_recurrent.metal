@@ -106,7 +106,7 @@ METAL_FUNC Values read_state(thread const StateTile& state, thread const Channel
     long index = scalar_index(head, t);
     Values outputs = {};
     if (token.live) {
-      // Everything is asked for before anything is used, so that the waits overlap.
+      // These are asked for before any is used, so that the waits overlap.
       Channels decays, keys, queries;
       Values updates;
       if (PER_CHANNEL) {
@@ -115,7 +115,6 @@ METAL_FUNC Values read_state(thread const StateTile& state, thread const Channel
         fill(decays, float(g[index]));
       }
       load_channels(keys, keys_of(k, head), t, lane);
-      load_channels(queries, keys_of(q, head), t, lane);
       EACH(slot, updates) {
         updates.element[slot] =
             float(v[index * width + min(first + value_of(slot, lane), width - 1)]);
@@ -127,10 +126,9 @@ METAL_FUNC Values read_state(thread const StateTile& state, thread const Channel
         float decayed = state.element[e] * decays.element[row_slot(state, e)];
         state.element[e] = token.restarts ? 0.0f : decayed;
       }
-      if (l2norm) {
-        normalize_channels(keys);
-        normalize_channels(queries);
-      }
+      // Only now, so that it can take the decays' registers.
+      load_channels(queries, keys_of(q, head), t, lane);
+      if (l2norm) normalize_channels(keys);
       Values recalled = read_state(state, keys);
       EACH(slot, updates) {
         updates.element[slot] = rate * (updates.element[slot] - recalled.element[slot]);
@@ -139,6 +137,7 @@ METAL_FUNC Values read_state(thread const StateTile& state, thread const Channel
         state.element[e] +=
             keys.element[row_slot(state, e)] * updates.element[column_slot(state, e)];
       }
+      if (l2norm) normalize_channels(queries);
       outputs = read_state(state, queries);
     }
     EACH(slot, outputs) {
