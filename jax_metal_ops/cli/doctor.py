@@ -98,7 +98,7 @@ def run(arguments: argparse.Namespace) -> int:
     for stem in arguments.ops or _SUBJECTS:
         for dtype in [arguments.dtype] if arguments.dtype else BOUNDS:
             outcomes.append(outcome := _examine(stem, dtype, implementation))
-            passed = f"ok, within {outcome.share_of_bound:.0%} of its error bounds"
+            passed = f"ok: its worst error is {outcome.share_of_bound:.1%} of the bound"
             say(f"  {stem:<16}{dtype:<10}{'FAILED' if outcome.failures else passed}")
 
     failures = [failure for outcome in outcomes for failure in outcome.failures]
