@@ -64,9 +64,9 @@ def _round_blocks(bits: jax.Array, format: Format, replacement: float) -> jax.Ar
 
 def _with_leading(leading: jax.Array, x: jax.Array) -> jax.Array:
     """Replaces x's first columns. Joined as integers, so that the others keep every bit."""
-    parts = (leading, x[..., leading.shape[-1] :])
     integer = jnp.dtype(f"int{8 * x.dtype.itemsize}")
-    joined = jnp.concatenate([bitcast_convert_type(part, integer) for part in parts], axis=-1)
+    first, whole = (bitcast_convert_type(part, integer) for part in (leading, x))
+    joined = jnp.concatenate([first, whole[..., leading.shape[-1] :]], axis=-1)
     return bitcast_convert_type(joined, x.dtype)
 
 
