@@ -24,6 +24,8 @@ def _keep_to_own_core():
 
 
 _keep_to_own_core()
+# Or the first worker would take three quarters of a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Tests hold the default tiles, whatever `bench --tune` has saved on this machine.
 os.environ["JAX_METAL_OPS_TUNING"] = "0"
 jax.config.update("jax_num_cpu_devices", 4)

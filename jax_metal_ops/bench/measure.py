@@ -134,11 +134,13 @@ def _peer_timing(peer: Contender, which: Pass, expected: Arrays) -> Timing:
     if which == "forward_backward" and not callable(peer.forward_backward):
         return Timing(failure=peer.forward_backward)
     call = call_of(peer, which)
-    difference = distance(peer.to_jax(call()), expected)
+    results = peer.to_jax(call())
+    difference = distance(results, expected)
     if difference == math.inf:
         return Timing(failure="not finite, or of another shape", wrong=True)
     if difference > _MOST_DIFFERENCE[which]:
-        return Timing(None, difference, f"differs by {difference:.2g}", wrong=True)
+        each = ", ".join(f"{_distance(*pair):.2g}" for pair in zip(results, expected, strict=True))
+        return Timing(None, difference, f"differs by {each}", wrong=True)
     return Timing(peer.milliseconds(call), difference)
 
 

@@ -71,8 +71,8 @@ def test_a_peer_that_differs_or_fails_is_not_timed():
     result = Trial(dataclasses.replace(TINY["swiglu"], peers=peers), "xla").run()
     wrong, gradient, broken, partial = result.peers
     assert result.failed
-    for timing in (wrong.forward, gradient.forward_backward):
-        assert (timing.wrong, timing.ms, timing.failure) == (True, None, "differs by 1")
+    for timing, each in ((wrong.forward, "1"), (gradient.forward_backward, "0, 0, 1")):
+        assert (timing.wrong, timing.ms, timing.failure) == (True, None, f"differs by {each}")
     assert (broken.forward.failure, broken.forward.ms) == (
         "ZeroDivisionError: division by zero",
         None,
