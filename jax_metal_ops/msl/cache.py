@@ -46,16 +46,23 @@ def _read(path: Path) -> bytes | None:
     return image if hashlib.sha256(image).digest() == digest else None
 
 
+def write_in_cache(path: Path, content: bytes) -> None:
+    """Writes a file in the cache folder, or in a folder inside it."""
+    if path.parts[0] == "~":
+        raise OSError(None, "there is no home folder")
+    # It holds code that is loaded, so it is private to its owner.
+    cache_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
+    path.parent.mkdir(exist_ok=True)
+    # Renamed into place, so that another process never reads half a file.
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        partial = Path(folder) / path.name
+        partial.write_bytes(content)
+        partial.replace(path)
+
+
 def _write(path: Path, image: bytes) -> None:
     try:
-        if path.parts[0] == "~":
-            raise OSError(None, "there is no home folder")
-        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        # Renamed into place, so that another process never reads half a file.
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            partial = Path(folder) / path.name
-            partial.write_bytes(hashlib.sha256(image).digest() + image)
-            partial.replace(path)
+        write_in_cache(path, hashlib.sha256(image).digest() + image)
     except OSError as error:
         warnings.warn(
             f"compiled kernels cannot be kept in {path.parent} ({error.strerror}); "

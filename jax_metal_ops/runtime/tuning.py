@@ -6,7 +6,6 @@ import hashlib
 import json
 import os
 import platform
-import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from typing import Any, Generic, TypeVar
 import jax
 
 from jax_metal_ops._version import VERSION
-from jax_metal_ops.msl.cache import cache_folder
+from jax_metal_ops.msl.cache import cache_folder, write_in_cache
 from jax_metal_ops.runtime.executors import device_name
 
 VARIABLE = "JAX_METAL_OPS_TUNING"
@@ -108,17 +107,8 @@ def tuned_for(executor: str) -> Tuned:
 
 
 def save(executor: str, winners: Mapping[str, str]) -> None:
-    path = path_for(executor)
-    if path.parts[0] == "~":
-        raise OSError(None, "there is no home folder")
-    # The cache folder also holds code that is loaded, so it is private to its owner.
-    path.parent.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    path.parent.mkdir(exist_ok=True)
-    # Renamed into place, so that another process never reads half a file.
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        partial = Path(scratch) / path.name
-        partial.write_text(json.dumps({**_identity(executor), "tiles": dict(winners)}, indent=2))
-        partial.replace(path)
+    text = json.dumps({**_identity(executor), "tiles": dict(winners)}, indent=2)
+    write_in_cache(path_for(executor), text.encode())
     saved.cache_clear()
 
 
