@@ -1,14 +1,28 @@
 """Finds the records in JSON, JSON Lines, and their common mixtures."""
 
 import json
+import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from jax_metal_ops.models.messages import with_plain_keys
 
 # Space, commas, the marks of DOS and RFC 7464, comments, and the fences of pasted Markdown.
 _BETWEEN_RECORDS = re.compile(r"(?:[\s,\ufeff\x1a\x1e]|(?://|#).*|```\w*)*")
+
+
+def placed_records(
+    data: Any, read_file: Callable[[Path, str], Iterable[tuple[str, Any]]]
+) -> tuple[str, Iterable[tuple[str, Any]]]:
+    """What messages call `data`, a path or a list, and each of its records after its place."""
+    if isinstance(data, str | os.PathLike):
+        name = repr(os.fspath(data))
+        return name, read_file(Path(data).expanduser(), name)
+    if isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
+        return "the data", ((f"record {number}", record) for number, record in enumerate(data, 1))
+    raise TypeError(f"data must be a path or a list of records, got {type(data).__name__}")
 
 
 def json_records(text: str, name: str, keys: Mapping[str, str]) -> Iterator[tuple[str, Any]]:

@@ -6,10 +6,9 @@ import os
 import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from jax_metal_ops.models._json_records import json_records
+from jax_metal_ops.models._json_records import json_records, placed_records
 from jax_metal_ops.models.messages import as_text, described, listed, with_plain_keys
 from jax_metal_ops.models.text import read_text
 
@@ -53,16 +52,9 @@ def read_questions(data: QuestionData, *, encoding: str | None = None) -> list[Q
         OSError: if the file cannot be read.
         ValueError: for a bad record, with its file and line, or if there is no record.
     """
-    records: Iterable[tuple[str, Any]]
-    if isinstance(data, str | os.PathLike):
-        name = repr(os.fspath(data))
-        text = read_text(Path(data).expanduser(), encoding=encoding)
-        records = json_records(text, name, _SET_KEYS)
-    elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
-        name = "the data"
-        records = ((f"record {number}", record) for number, record in enumerate(data, 1))
-    else:
-        raise TypeError(f"data must be a path or a list of records, got {type(data).__name__}")
+    name, records = placed_records(
+        data, lambda path, name: json_records(read_text(path, encoding=encoding), name, _SET_KEYS)
+    )
     if not (sets := [question_set(record, place) for place, record in records]):
         raise ValueError(f"{name} is empty")
     return sets

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_metal_ops.models._json_records import json_records
+from jax_metal_ops.models._json_records import json_records, placed_records
 from jax_metal_ops.models.chat_template import shared_length
 from jax_metal_ops.models.messages import as_text, listed, plain_messages, with_plain_keys
 from jax_metal_ops.models.packing import Example
@@ -46,15 +46,7 @@ def read_examples(
         OSError: if the file cannot be read.
         ValueError: for a bad record, with its file and line, or if there is no record.
     """
-    records: Iterable[tuple[str, Any]]
-    if isinstance(data, str | os.PathLike):
-        name = repr(os.fspath(data))
-        records = _read_records(Path(data).expanduser(), name, encoding)
-    elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
-        name = "the data"
-        records = ((f"record {number}", record) for number, record in enumerate(data, 1))
-    else:
-        raise TypeError(f"data must be a path or a list of records, got {type(data).__name__}")
+    name, records = placed_records(data, lambda path, name: _read_records(path, name, encoding))
     examples = []
     for place, record in records:
         try:
