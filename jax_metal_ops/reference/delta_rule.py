@@ -138,7 +138,6 @@ def _scalar_pairs(
     return jnp.tril(key_pairs, -1), jnp.tril(query_pairs)
 
 
-@functools.partial(jax.checkpoint, static_argnums=3)
 def _channel_pairs(
     q: jax.Array, k: jax.Array, g: jax.Array, precision: str | None
 ) -> tuple[jax.Array, jax.Array]:
@@ -151,10 +150,16 @@ def _channel_pairs(
     level, i, j = np.indices((size.bit_length() - 1, size, size))
     owned = ((i ^ j) >> level == 1) & (j < i)
     to_boundary = ((i ^ j) >> level == 0) & np.where(i >> level & 1, j <= i, j > i)
-    factors = jnp.exp(_exact_einsum("lit,...tc->...lic", to_boundary.astype(np.float32), g))
-    keys, queries = (x[..., None, :, :] * factors for x in (k, q))
-    key_pairs, query_pairs = (
-        jnp.where(owned, jnp.matmul(x, keys.mT, precision=precision), 0).sum(-3)
-        for x in (keys, queries)
-    )
+
+    # In a loop, so that recomputing needs no barrier. Behind one, q has a second name, and XLA:GPU
+    # (jax 0.11.2) can overwrite it under the first while it still reads it under the second.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def one_level(masks: tuple[jax.Array, jax.Array]) -> list[jax.Array]:
+        spans, owned = masks
+        factors = jnp.exp(_exact_einsum("it,...tc->...ic", spans, g))
+        products = (jnp.matmul(x * factors, (k * factors).mT, precision=precision) for x in (k, q))
+        return [jnp.where(owned, x, 0) for x in products]
+
+    levels = jax.lax.map(one_level, (to_boundary.astype(np.float32), owned))
+    key_pairs, query_pairs = (x.sum(0) for x in levels)
     return key_pairs, query_pairs + jnp.eye(size, dtype=jnp.float32) * (q * k).sum(-1)[..., None]
