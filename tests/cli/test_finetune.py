@@ -2,6 +2,7 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny_tokenizer
 from nn.harness import build
@@ -63,6 +64,21 @@ def test_all_weights_in_bfloat16(capsys):
     loss = evaluate(f"--model run/model --dtype bfloat16 {flags}", capsys)
     assert loss == pytest.approx(summary["validation_loss"], rel=1e-2)
     assert not Path("run/adapter").exists()
+
+
+@pytest.mark.parametrize("objective", ["next-token", "block-diffusion"])
+def test_only_block_diffusion_trains_the_preview_weights(objective):
+    config = models.HybridConfig(vocab_size=320, hidden_size=16, mlp_size=16, mixers=["gdn"])
+    model = build(models.HybridLM, config)
+    models.add_diffusion(model, block_size=4, mask_token=319)
+    models.save_pretrained(model, "drafter")
+    tiny_tokenizer.write("drafter")
+    flags = f"--full --steps 2 --learning-rate 0.01 --objective {objective} --out run"
+    assert main(f"finetune --model drafter --data data {flags} {COMMON}".split()) == 0
+    before, after = (m.layers[0].mixer for m in (model, models.load_pretrained("run/model")))
+    assert not np.array_equal(before.A_log[...], after.A_log[...])
+    biases = (mixer.preview_weights.history_bias[...] for mixer in (before, after))
+    assert np.array_equal(*biases) == (objective == "next-token")
 
 
 @pytest.mark.parametrize(
