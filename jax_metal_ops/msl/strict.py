@@ -132,7 +132,9 @@ class StrictPass:
                 self._code,
             ]
         )
-        return read_diagnostics(cached((zig_version(), code), lambda: _log(code)).decode())
+        # The log names our headers by the path in these flags, which differs between installations.
+        inputs = (zig_version(), *OPENCL_MODE, code)
+        return read_diagnostics(cached(inputs, lambda: _log(code)).decode())
 
     def _memory_findings(
         self, diagnostics: Sequence[Diagnostic], launches: Mapping[str, Launch] | None

@@ -1,11 +1,13 @@
 """The strict pass rejects what Metal rejects, and accepts what it accepts."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 from mlx_sources import include_dirs, needs_clang, source
 
+from jax_metal_ops.msl.clang import INCLUDE, OPENCL_MODE
 from jax_metal_ops.msl.strict import Launch, StrictPass, check
 
 pytestmark = needs_clang
@@ -30,6 +32,19 @@ def test_planted_error(reason, code):
     assert any(f.place == ("k.metal", line) and re.search(reason, f.reason) for f in findings), [
         *map(str, findings)
     ]
+
+
+def test_two_installations_can_share_a_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_METAL_OPS_CACHE", str(tmp_path / "cache"))
+    text = whole("simdgroup_matrix<float, 16, 16> m;")
+    findings = check(text, "k.metal")
+    assert [finding.place for finding in findings] == [("k.metal", 4)]
+
+    other = shutil.copytree(INCLUDE, tmp_path / "include")
+    flags = [str(other) if flag == str(INCLUDE) else flag for flag in OPENCL_MODE]
+    monkeypatch.setattr("jax_metal_ops.msl.strict.OPENCL_MODE", flags)
+    monkeypatch.setattr("jax_metal_ops.msl.diagnostics.INCLUDE", other)
+    assert check(text, "k.metal") == findings
 
 
 def test_enough_errors_are_planted():
