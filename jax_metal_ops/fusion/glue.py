@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_metal_ops.fusion.graph import Node, Value
 
-DTYPES = tuple(map(np.dtype, ("float32", jnp.bfloat16, "float16", "int32", "uint32", "bool")))
+DTYPES = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "int32", "uint32", "bool")))
 _MOST_ELEMENTS = 2**31 - 1
 # A chain's strides must fit in one constant.
 _MOST_AXES = 8

@@ -12,21 +12,18 @@ from jax_metal_ops.msl.signature import Parameter, kernel_parameters, struct_fie
 from jax_metal_ops.msl.tokens import Token, tokenize
 
 DTYPES: dict[str, np.dtype] = {
-    name: np.dtype(dtype)
-    for name, dtype in {
-        "float": np.float32,
-        "half": np.float16,
-        "bfloat": jnp.bfloat16,
-        "bool": np.bool_,
-        "char": np.int8,
-        "uchar": np.uint8,
-        "short": np.int16,
-        "ushort": np.uint16,
-        "int": np.int32,
-        "uint": np.uint32,
-        "long": np.int64,
-        "ulong": np.uint64,
-    }.items()
+    "float": np.dtype(np.float32),
+    "half": np.dtype(np.float16),
+    "bfloat": np.dtype(jnp.bfloat16),
+    "bool": np.dtype(np.bool_),
+    "char": np.dtype(np.int8),
+    "uchar": np.dtype(np.uint8),
+    "short": np.dtype(np.int16),
+    "ushort": np.dtype(np.uint16),
+    "int": np.dtype(np.int32),
+    "uint": np.dtype(np.uint32),
+    "long": np.dtype(np.int64),
+    "ulong": np.dtype(np.uint64),
 }
 TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
