@@ -138,7 +138,7 @@ def chat(**changes):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ('{"text": "a",}', r"not valid JSON \(Expecting property name .* line 3, column 14\)"),
+        ('{"text": "a", 1}', r"not valid JSON \(Expecting property name .* line 3, column 15\)"),
         ('{"text": "cut', "not valid JSON"),
         ("{'text': 'a'}", "not valid JSON"),
         ('"text": "a"}', "not valid JSON"),
