@@ -75,10 +75,9 @@ def hold(contest: Contest, target: Target, jobs: int) -> Outcome:
     target = dataclasses.replace(target, tuned=())
     trial, standard = Trial(contest.workload, target.executor), contest.workload.entrant(target)
     entrants = _distinct_entrants(contest, target)
-    # The default goes first, or each thread would compile the kernels that they all share.
-    for wave in ([standard], entrants.values()) if jobs > 1 else ():
+    if jobs > 1:
         with compilers(jobs) as (pool, _):
-            for entrant in wave:
+            for entrant in (standard, *entrants.values()):
                 entrant.compile_in(pool, trial.inputs, trial.outputs, backward=True)
 
     arrays = trial.arrays()
