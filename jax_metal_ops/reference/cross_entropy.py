@@ -5,11 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_metal_ops.reference.linear import contract
 from jax_metal_ops.runtime.call import vary_together
 
 _NO_TARGET = -1
+_LOWEST = np.finfo(np.float32).min
 _Pair = tuple[jax.Array, jax.Array]
 
 
@@ -36,7 +38,9 @@ def _over_chunks(
 
     def visit(state: Any, first: Any, size: int) -> Any:
         words = jax.lax.dynamic_slice_in_dim(embedding, first, size).astype(x.dtype)
-        return step(state, first, words, contract(x, words, (1, 1), jnp.float32))
+        # Otherwise XLA:GPU fuses what follows into the product, which then loses cuBLAS.
+        logits = jax.lax.optimization_barrier(contract(x, words, (1, 1), jnp.float32))
+        return step(state, first, words, logits)
 
     def visit_whole(state: Any, index: jax.Array) -> tuple[Any, None]:
         return visit(state, index * chunk_size, chunk_size), None
@@ -48,23 +52,55 @@ def _over_chunks(
     return visit(state, whole * chunk_size, rest) if rest else state
 
 
+def _merged(a: _Pair, b: _Pair) -> _Pair:
+    """Joins two sums of exponentials, each given as its peak and its total over exp(peak)."""
+    (a_peak, a_total), (b_peak, b_total) = a, b
+    gap = jnp.exp(-jnp.abs(a_peak - b_peak))
+    total = jnp.where(a_peak > b_peak, a_total + gap * b_total, b_total + gap * a_total)
+    return jnp.maximum(a_peak, b_peak), total
+
+
+def _in_one_pass(earlier: _Pair, logits: jax.Array) -> _Pair:
+    terms = jnp.maximum(logits, _LOWEST), jnp.ones_like(logits)
+    return _merged(earlier, jax.lax.reduce(terms, (_LOWEST, np.float32(0)), _merged, (1,)))
+
+
+def _in_two_passes(earlier: _Pair, logits: jax.Array) -> _Pair:
+    old_peak, total = earlier
+    peak = jnp.maximum(old_peak, logits.max(1))
+    return peak, total * jnp.exp(old_peak - peak) + jnp.exp(logits - peak[:, None]).sum(1)
+
+
+@jax.custom_jvp
+def _add_exponentials(earlier: _Pair, logits: jax.Array) -> _Pair:
+    """A GPU waits for memory, so it reads the logits once. On a CPU that is slower."""
+    return jax.lax.platform_dependent(earlier, logits, cuda=_in_one_pass, default=_in_two_passes)
+
+
+@_add_exponentials.defjvp
+def _add_exponentials_tangent(primals: Any, tangents: Any) -> tuple[_Pair, _Pair]:
+    """Any peak gives the same softmax, so it counts as a constant."""
+    ((old_peak, _), logits), ((_, d_total), d_logits) = primals, tangents
+    peak, total = _add_exponentials(*primals)
+    terms = jnp.exp(logits - peak[:, None]) * d_logits
+    return (peak, total), (jnp.zeros_like(peak), d_total * jnp.exp(old_peak - peak) + terms.sum(1))
+
+
 def _forward(
     chunk_size: int, x: jax.Array, embedding: jax.Array, targets: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     def step(state: Any, first: Any, words: Any, logits: jax.Array) -> Any:
-        old_peak, total, target_logit = state
-        peak = jax.lax.stop_gradient(jnp.maximum(old_peak, logits.max(1)))
-        total = total * jnp.exp(old_peak - peak) + jnp.exp(logits - peak[:, None]).sum(1)
+        exponentials, target_logit = state
         # Picked out, since a masked sum would be one more pass over the logits.
         place = (targets - first)[:, None]
         picked = jnp.take_along_axis(
             logits, place, 1, mode="fill", fill_value=0, wrap_negative_indices=False
         )
-        return peak, total, target_logit + picked[:, 0]
+        return _add_exponentials(exponentials, logits), target_logit + picked[:, 0]
 
     zeros = jnp.zeros(targets.shape, jnp.float32)
-    start = zeros + jnp.finfo(jnp.float32).min, zeros, zeros
-    peak, total, target_logit = _over_chunks(step, start, chunk_size, x, embedding)
+    start = (zeros + _LOWEST, zeros), zeros
+    (peak, total), target_logit = _over_chunks(step, start, chunk_size, x, embedding)
     return (peak - target_logit) + jnp.log(total), (x, embedding, targets, peak, total)
 
 

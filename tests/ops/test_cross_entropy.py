@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from support import assert_bitwise_equal, assert_close, assert_matches_oracle
 
 import jax_metal_ops as jmo
+from jax_metal_ops.reference import cross_entropy as reference
 from jax_metal_ops.runtime.call import programs_of
 from jax_metal_ops.runtime.choice import Target
 from jax_metal_ops.testing.cross_entropy import case
@@ -69,6 +70,38 @@ def test_nan_in_a_word_that_is_no_label_is_not_hidden(implementation):
         {"embedding": embedding, "labels": np.zeros((2, 9), int)}
     )
     assert np.isnan(losses).all()
+
+
+@pytest.mark.parametrize("add", [reference._in_one_pass, reference._in_two_passes])
+def test_both_ways_to_sum_exponentials(add):
+    """The pure-JAX form takes the first only on NVIDIA, where CI does not run."""
+    logits = 30 * np.random.default_rng(0).normal(size=(6, 90)).astype(np.float32)
+    logits[1], logits[2, :50], logits[3, 40:], logits[4, 7] = 2.0**20, -np.inf, -np.inf, np.nan
+    sums = jnp.full(6, reference._LOWEST), jnp.zeros(6)
+    for chunk in np.split(logits, [37, 80], axis=1):
+        sums = jax.jit(add)(sums, chunk)
+    peak = logits.max(1)
+    np.testing.assert_array_equal(np.delete(sums[0], 4), np.delete(peak, 4))
+    np.testing.assert_allclose(sums[1], np.exp(np.float64(logits.T) - peak).sum(0), 1e-6)
+
+
+def test_second_order_agrees_with_the_unfused_loss():
+    """Across chunks, and with each logit tied with another."""
+    rng = np.random.default_rng(0)
+    x, half = rng.normal(size=(5, 8)).astype(np.float32), rng.normal(size=(10, 8))
+    embedding, labels = np.float32(half.repeat(2, 0)), np.int32([0, 3, 8, 15, 19])
+
+    def fused(x, embedding):
+        return jmo.linear_cross_entropy(x, embedding, labels, chunk_size=8, implementation="xla")
+
+    def unfused(x, embedding):
+        logits = jnp.matmul(x, embedding.T, precision="highest")
+        return -jax.nn.log_softmax(logits)[np.arange(5), labels]
+
+    def hessian(losses):
+        return jax.jit(jax.hessian(lambda *a: losses(*a).sum(), (0, 1)))(x, embedding)
+
+    assert_close(hessian(fused), hessian(unfused))
 
 
 def test_logits_far_past_float16(implementation):
