@@ -11,13 +11,14 @@ import optax
 
 from jax_metal_ops._sizes import ceil_div
 from jax_metal_ops.ops._arguments import Arguments
-from jax_metal_ops.ops._launch import pack_width, sum_rows
+from jax_metal_ops.ops._launch import pack_width
 from jax_metal_ops.runtime.choice import Implementation, Target, choose
 from jax_metal_ops.runtime.plan import Buffer, Plan
 from jax_metal_ops.runtime.shader import Shader
 
 _THREADS = 256
-_PACKS_EACH = 32
+# Few, so that one layer's matrix makes enough threadgroups to fill a GPU.
+_PACKS_EACH = 4
 
 
 @dataclass(frozen=True)
@@ -112,22 +113,23 @@ def _step(
     if target is None or not leaves:
         return _in_pure_jax(settings, leaves, schedule)
     plan = Plan(target)
-    squared_norm = _squared_norm(plan, leaves) if settings.clip_norm else None
+    norm = _global_norm(plan, [leaf.gradient for leaf in leaves]) if settings.clip_norm else None
     results = []
     for leaf, weight_decay in zip(leaves, settings.weight_decays, strict=True):
         update = plan.output_like(leaf.gradient)
         mean, variance = plan.inout(leaf.mean), plan.inout(leaf.variance)
         results.append((update, mean, variance))
+        pack, types = pack_width(mean, mean.size), {"G": update.dtype, "P": leaf.parameter.dtype}
         plan.launch(
-            _shader(leaf),
+            Shader("adamw", **types, PACK=pack, THREADS=_THREADS),
             "adamw_step",
-            groups=ceil_div(update.size, _pack(leaf) * _THREADS),
+            groups=ceil_div(update.size, pack * _THREADS),
             threads=_THREADS,
             flops=14 * update.size,
             gradient=leaf.gradient,
             parameter=leaf.parameter,
             schedule=schedule,
-            squared_norm=squared_norm,
+            global_norm=norm,
             mean=mean,
             variance=variance,
             update=update,
@@ -145,31 +147,25 @@ def _step(
     return plan.run(results)
 
 
-def _pack(leaf: _Leaf) -> int:
-    return pack_width(leaf.mean, leaf.mean.size)
-
-
-def _shader(leaf: _Leaf) -> Shader:
-    types = {"G": leaf.gradient.dtype, "P": leaf.parameter.dtype}
-    return Shader("adamw", **types, PACK=_pack(leaf), THREADS=_THREADS, PACKS_EACH=_PACKS_EACH)
-
-
-def _squared_norm(plan: Plan, leaves: Sequence[_Leaf]) -> Buffer:
-    counts = [ceil_div(leaf.mean.size, _pack(leaf) * _THREADS * _PACKS_EACH) for leaf in leaves]
-    sums, total, start = plan.scratch((sum(counts),), jnp.float32), plan.scratch((), jnp.float32), 0
-    for leaf, count in zip(leaves, counts, strict=True):
+def _global_norm(plan: Plan, arrays: Sequence[jax.Array | Buffer]) -> Buffer:
+    """The L2 norm of all the arrays together, as the norm of their parts' norms."""
+    packs = [pack_width(x, x.size) for x in arrays]
+    parts = [
+        ceil_div(x.size, p * _THREADS * _PACKS_EACH) for x, p in zip(arrays, packs, strict=True)
+    ]
+    norms, start = plan.scratch((sum(parts),), jnp.float32), 0
+    for x, pack, count in zip(arrays, packs, parts, strict=True):
         plan.launch(
-            _shader(leaf),
-            "sum_squares",
+            Shader("partial_norms", T=x.dtype, PACK=pack, PACKS_EACH=_PACKS_EACH, THREADS=_THREADS),
+            "partial_norms",
             groups=count,
             threads=_THREADS,
-            gradient=leaf.gradient,
-            sums=sums.rows(start, start + count),
-            count=leaf.gradient.size,
+            x=x,
+            norms=norms.rows(start, start + count),
+            count=x.size,
         )
         start += count
-    sum_rows(plan, total, sums)
-    return total
+    return norms if norms.size <= 1 else _global_norm(plan, [norms])
 
 
 def _in_pure_jax(settings: _Settings, leaves: Sequence[_Leaf], schedule: jax.Array) -> list[Any]:

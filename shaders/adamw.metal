@@ -1,32 +1,9 @@
-// One AdamW step for one parameter, and the global gradient norm that may clip it.
+// One AdamW step for one parameter.
 //
-// Constants: G and P (the gradient's and the parameter's types), PACK, THREADS, PACKS_EACH.
+// Constants: G and P (the gradient's and the parameter's types), PACK, THREADS.
 #include "lib/pack.h"
-#include "lib/reduce.h"
 
 using Values = Pack<float, PACK>;
-
-// Each threadgroup leaves the sum of the squares of its part of the gradient.
-[[kernel, max_total_threads_per_threadgroup(THREADS)]] void sum_squares(
-    device const G* gradient,
-    device float* sums,
-    constant long& count,
-    constant uint& first_group,
-    uint group [[threadgroup_position_in_grid]],
-    uint tid [[thread_index_in_threadgroup]]) {
-  threadgroup float partials[THREADS / LANES];
-  long part = first_group + group;
-  float sum = 0.0f;
-  REPEAT(turn, PACKS_EACH) {
-    long start = ((part * PACKS_EACH + turn) * THREADS + tid) * PACK;
-    // Reading the first pack again instead of branching lets all the loads be in flight together.
-    Values g;
-    load_pack(g, gradient + (start < count ? start : 0));
-    EACH(i, g) sum += start < count ? g.element[i] * g.element[i] : 0.0f;
-  }
-  sum = threadgroup_sum<THREADS>(sum, partials, tid);
-  if (tid == 0) sums[part] = sum;
-}
 
 struct Settings {
   long count;
@@ -45,7 +22,7 @@ struct Settings {
     device const G* gradient,
     device const P* parameter,
     device const float* schedule,
-    device const float* squared_norm,
+    device const float* global_norm,
     device float* mean,
     device float* variance,
     device G* update,
@@ -62,7 +39,7 @@ struct Settings {
   load_pack(v, variance + start);
   if (settings.weight_decay != 0.0f) load_pack(p, parameter + start);
   if (settings.clip_norm > 0.0f) {
-    float norm = sqrt(squared_norm[0]);
+    float norm = global_norm[0];
     if (!(norm < settings.clip_norm))
       EACH(i, g) g.element[i] = g.element[i] / norm * settings.clip_norm;
   }

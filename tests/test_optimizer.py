@@ -56,8 +56,10 @@ def test_matches_optax_over_100_steps(implementation, rate, options, clip_norm):
     assert_close(train(ours, PARAMS)[0], train(theirs, PARAMS)[0], 1e-6)
 
 
-def test_moments_are_float32_beside_bfloat16(implementation):
-    params = {"long": normal(RNG, (70001,), jnp.bfloat16)}
+# The longer one's norm takes three rounds of partial norms.
+@pytest.mark.parametrize("length", [70001, 2**20 + 1])
+def test_moments_are_float32_beside_bfloat16(implementation, length):
+    params = {"long": normal(RNG, (length,), jnp.bfloat16)}
     optimizer = jmo.adamw(0.1, clip_norm=1, implementation=implementation)
     updates, state = optimizer.update(params, optimizer.init(params), params)
     assert (updates["long"].dtype, state.mu["long"].dtype) == (jnp.bfloat16, jnp.float32)
