@@ -35,17 +35,33 @@ METAL_FUNC float of_token(thread const Rows& values, int slot, int row) {
   return simd_shuffle(values.element[slot], lane_of(row, 0));
 }
 
+// Two strips' worth of keys, dealt so that a lane reads eight adjacent ones at once. Their order
+// matters to no product.
+METAL_FUNC void load_two_strips(thread Square* tiles, Keys source, int chunk, int first_strip,
+                                thread const Rows& live, uint lane) {
+  source = window(source, chunk * CHUNK, first_strip * FRAGMENT);
+  EACH(slot, live) {
+    int row = slot_row(slot, lane), key = 2 * first_key(lane);
+    Words<T, 8> zeros = {}, words = read_words<8, ALIGNED>(
+        source.data + (row * source.stride + key), elements_from(source, row, key));
+    if (live.element[slot] == 0.0f) words = zeros;
+    REPEAT(i, 8) tiles[i / 4].element[element_at(slot, i % 4)] = element_of(words, i);
+  }
+}
+
 // One gate a token: the decays multiply the products, and the scans apply a and d.
 METAL_FUNC void token_products(thread Products& products, Matrix<float, true> record, Keys q,
                                Keys k, int chunk, thread const Rows& live,
                                thread const Rows& gates, uint lane) {
-  REPEAT(strip, KEY_STRIPS) {
-    Square queries, keys;
-    load_strip(queries, q, chunk, strip, live, lane);
-    load_strip(keys, k, chunk, strip, live, lane);
-    add_row_products(products.query_squares, queries, queries);
-    add_row_products(products.key_squares, keys, keys);
-    add_pairs(products.keys, products.queries, queries, keys, lane);
+  REPEAT(pair, ceil_div(KEY_STRIPS, 2)) {
+    Square queries[2], keys[2];
+    load_two_strips(queries, q, chunk, 2 * pair, live, lane);
+    load_two_strips(keys, k, chunk, 2 * pair, live, lane);
+    REPEAT(i, 2) {
+      add_row_products(products.query_squares, queries[i], queries[i]);
+      add_row_products(products.key_squares, keys[i], keys[i]);
+      add_pairs(products.keys, products.queries, queries[i], keys[i], lane);
+    }
   }
   Square decays;
   pair_decays(decays, gates, lane);

@@ -1,7 +1,8 @@
 // Carries the state through a head's chunks, and its gradient back. See lib/delta_chunk.h for the
 // formulas, of which these are the transposes.
 //
-// Constants: those of lib/delta_scan.h, State (the initial state's type).
+// Constants: those of lib/delta_scan.h, State (the initial state's type), KEEPS (whether to write
+// what the gradients kernel reads).
 #include "lib/delta_hints.h"
 #include "lib/delta_scan.h"
 
@@ -19,7 +20,6 @@
     device T* kept_states,
     constant Shape& shape,
     constant bool& has_state,
-    constant bool& keeps,
     constant uint& first_group,
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]],
@@ -44,7 +44,7 @@
   Fetched<T> upcoming = {};
   if (chunks > 0) look_ahead(upcoming, stages, stream, 0, tid);
   for (int chunk = 0; chunk < chunks; ++chunk) {
-    if (keeps && chunk % STRETCH == 0) {
+    if (KEEPS && chunk % STRETCH == 0) {
       keep_state(kept_states, head, chunk / STRETCH, false, strip, state, lane);
     }
     Square residuals, recalled, outputs, errors = {};
@@ -53,34 +53,37 @@
     Factors factors = factors_of(staged, lane);
     hide_padding(residuals, factors);
 
-    // (a∘K) S and (a∘Q) S
+    // E and βE. They come first, since the next chunk waits for them and not for the output.
     int panel = acquire(staged, stream, ERASERS, tid);
     read_state<T>(recalled, state, staged.panels[panel], factors.erase, lane);
-    panel = acquire(staged, stream, READERS, tid);
-    read_state<T>(outputs, state, staged.panels[panel], factors.read, lane);
+    Pairs inverse, query_pairs;
+    load_transposed(inverse, staged.inverse, 0, 0, lane);
     look_ahead(upcoming, stages, stream, chunk + 1, tid);
     prefetch_chunk(hints);
-
-    // γS, then E and βE
-    decay_state(state, staged, lane);
     EACH(e, residuals) residuals.element[e] -= recalled.element[e];
-    mix_tokens<Wide<T>, true>(errors, residuals, staged.inverse, lane);
+    mix_tokens<Wide<T>>(errors, residuals, inverse);
     Square updates = errors;
     scale_columns(updates, factors.beta);
 
+    // (a∘Q) S
+    panel = acquire(staged, stream, READERS, tid);
+    read_state<T>(outputs, state, staged.panels[panel], factors.read, lane);
+
     // S' = γS + (d∘K)ᵀβE
+    decay_state(state, staged, lane);
     panel = acquire(staged, stream, WRITERS, tid);
     write_state<Wide<T>>(state, updates, factors.write, staged.panels[panel], lane);
+    if (KEEPS) keep_tokens(kept_errors, head, chunk, strip, errors, lane);
 
     // O = (a∘Q) S + PβE
-    mix_tokens<Wide<T>, true>(outputs, updates, staged.record, lane);
+    load_transposed(query_pairs, staged.record, 0, 0, lane);
+    mix_tokens<Wide<T>>(outputs, updates, query_pairs);
     hide_padding(outputs, factors);
     put(out_rows, outputs.element, lane);
     out_rows = window(out_rows, CHUNK, 0);
-    if (keeps) keep_tokens(kept_errors, head, chunk, strip, errors, lane);
   }
   await_copies<0>();
-  if (keeps) keep_zeros_past_end(kept_errors, head, strip, lane);
+  if (KEEPS) keep_zeros_past_end(kept_errors, head, strip, lane);
   if (!is_empty) store_state(final_state, head, strip, state, lane);
 }
 
@@ -100,7 +103,6 @@
     constant bool& has_state,
     constant bool& needs_v,
     constant bool& needs_state,
-    constant bool& keeps,
     constant uint& first_group,
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]],
@@ -117,7 +119,7 @@
 
   StateTile d_state = {};
   if (has_state) load_state(d_state, d_final_state, head, strip, lane);
-  if (keeps) {
+  if (KEEPS) {
     keep_state(kept_d_states, head, stretch_count(head), true, strip, d_state, lane);
     keep_zeros_past_end(kept_d_out, head, strip, lane);
     keep_zeros_past_end(kept_d_errors, head, strip, lane);
@@ -139,8 +141,11 @@
     read_state<Wide<T>>(d_updates, d_state, staged.panels[panel], factors.write, lane);
     look_ahead(upcoming, stages, stream, step + 1, tid);
     prefetch_chunk(hints);
-    mix_tokens<T, false>(d_updates, d_outputs, staged.record, lane);
-    mix_tokens<Wide<T>, false>(d_errors, d_updates, staged.inverse, lane);
+    Pairs query_pairs, inverse;
+    load(query_pairs, staged.record, 0, 0, lane);
+    load(inverse, staged.inverse, 0, 0, lane);
+    mix_tokens<T>(d_updates, d_outputs, query_pairs);
+    mix_tokens<Wide<T>>(d_errors, d_updates, inverse);
     Square d_values = d_errors;
     scale_columns(d_values, factors.beta);
 
@@ -155,7 +160,7 @@
     hide_padding(d_values, factors);
     if (needs_v) put(d_v_rows, d_values.element, lane);
     d_v_rows = window(d_v_rows, -CHUNK, 0);
-    if (keeps) {
+    if (KEEPS) {
       keep_tokens(kept_d_out, head, chunk, strip, d_outputs, lane);
       keep_tokens(kept_d_errors, head, chunk, strip, d_errors, lane);
       if (chunk % STRETCH == 0) {

@@ -41,7 +41,7 @@ class _Tiling:
 _TILINGS = {
     ("apple", False): _Tiling(overlap=False, sweep=1),
     ("apple", True): _Tiling(overlap=False, sweep=1),
-    ("nvidia", False): _Tiling(overlap=True, sweep=4, resident_prepares=4, resident_gradients=2),
+    ("nvidia", False): _Tiling(overlap=True, sweep=4, resident_prepares=3, resident_gradients=2),
     ("nvidia", True): _Tiling(overlap=True, sweep=4, resident_prepares=3, resident_gradients=2),
 }
 
@@ -178,7 +178,7 @@ class _Call:
         )
         return prepared
 
-    def scan(self, kernel: str, prepared: dict[str, Any], **arguments: Any) -> None:
+    def scan(self, kernel: str, prepared: dict[str, Any], *, keeps: bool, **arguments: Any) -> None:
         simdgroups, groups = self._value_groups()
         shader = self._shader(
             "scan",
@@ -187,6 +187,7 @@ class _Call:
             PAIRED=self.value_width % 2 == 0,
             PACKED=self.segment_ids is not None,
             OVERLAP=self.tiling.overlap,
+            KEEPS=keeps,
         )
         self.plan.launch(
             shader,

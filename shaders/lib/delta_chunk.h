@@ -136,12 +136,6 @@ struct alignas(16) Kept {
 };
 static_assert(sizeof(Kept) == 8 * sizeof(T), "a left operand is its eight elements");
 
-METAL_FUNC void keep(device T* place, thread const float* values, uint lane) {
-  Kept kept;
-  to_left(kept.operand, values);
-  reinterpret_cast<device Kept*>(place)[lane] = kept;
-}
-
 METAL_FUNC Kept kept_operand(device const T* place, uint lane) {
   return reinterpret_cast<device const Kept*>(place)[lane];
 }

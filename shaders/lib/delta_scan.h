@@ -89,10 +89,11 @@ METAL_FUNC void keep_state(device T* states, Head head, int boundary, bool is_gr
 METAL_FUNC void keep_tokens(device T* chunks, Head head, int chunk, int strip,
                             thread const Square& tile, uint lane) {
   int strips = ceil_div(head.shape.value_width, FRAGMENT);
-  Square by_token;
-  transpose(by_token, tile, lane);
+  Kept by_token;
+  to_left_transposed(by_token.operand, tile.element, lane);
   if (strip >= strips) return;
-  keep(chunks + chunk_offset(head, chunk, strips) + strip * KEPT_SIZE, by_token.element, lane);
+  chunks += chunk_offset(head, chunk, strips) + strip * KEPT_SIZE;
+  reinterpret_cast<device Kept*>(chunks)[lane] = by_token;
 }
 
 // Makes the last stretch whole.
@@ -288,17 +289,14 @@ METAL_FUNC void decay_state(thread StateTile& state, threadgroup Stage& staged, 
   }
 }
 
-// sum += tile pairs, or tile pairsᵀ. Repeated keys make these sums cancel, so the pairs stay wide.
-template <typename Operand, bool TRANSPOSE, typename B>
-METAL_FUNC void mix_tokens(thread Square& sum, thread const Square& tile, threadgroup B& pairs,
-                           uint lane) {
+// A number for each pair of tokens. Repeated keys make their sums cancel, so they stay wide.
+using Pairs = Right<Wide<T>>;
+
+// sum += tile pairs, with the tile rounded to Operand.
+template <typename Operand>
+METAL_FUNC void mix_tokens(thread Square& sum, thread const Square& tile,
+                           thread const Pairs& pairs) {
   Left<Operand> left;
-  Right<Wide<T>> right;
   to_left(left, tile.element);
-  if (TRANSPOSE) {
-    load_transposed(right, pairs, 0, 0, lane);
-  } else {
-    load(right, pairs, 0, 0, lane);
-  }
-  multiply_add(sum.element, left, right);
+  multiply_add(sum.element, left, pairs);
 }

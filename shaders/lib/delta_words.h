@@ -57,9 +57,9 @@ METAL_FUNC void write_words(device E* destination, Pack<float, N> values, int co
     REPEAT(i, N) set_element(words, i, E(values.element[i]));
     if (count <= 0) return;
     if (sizeof(Storage) == 8) {
-      ulong both = 0;
-      EACH(i, words.bits) both |= ulong(words.bits.element[i]) << i % 2 * 32;
-      *reinterpret_cast<device ulong*>(destination) = both;
+      // One store. Joined by shifts, NVIDIA's compiler rounds the wrong pairs and reshuffles them.
+      uint2 both = uint2(words.bits.element[0], words.bits.element[sizeof(Storage) / 4 - 1]);
+      *reinterpret_cast<device ulong*>(destination) = as_type<ulong>(both);
     } else {
       *reinterpret_cast<device Storage*>(destination) = words.bits;
     }

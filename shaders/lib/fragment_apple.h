@@ -35,6 +35,13 @@ METAL_FUNC void to_right(thread Right<T>& right, thread const float* values, uin
 }
 
 template <typename T>
+METAL_FUNC void to_left_transposed(thread Left<T>& left, thread const float* values, uint lane) {
+  float transposed[8];
+  transpose_fragment(transposed, values, lane);
+  to_left(left, transposed);
+}
+
+template <typename T>
 METAL_FUNC void to_right_transposed(thread Right<T>& right, thread const float* values,
                                     uint lane) {
   float transposed[8];

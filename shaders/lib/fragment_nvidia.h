@@ -101,6 +101,13 @@ METAL_FUNC void to_right(Right<T>& right, const float* values, uint lane) {
 }
 
 template <typename T>
+METAL_FUNC void to_left_transposed(Left<T>& left, const float* values, uint lane) {
+  Registers<T> plain;
+  narrow(plain, values);
+  transpose_registers(left.plain, plain, lane);
+}
+
+template <typename T>
 METAL_FUNC void to_right_transposed(Right<T>& right, const float* values, uint) {
   narrow(right.transposed, values);
 }

@@ -32,6 +32,7 @@ RESULTS = {
     "wide both": lambda a, b, x, rounded: corner(x, x),
     "wide transposed right": lambda a, b, x, rounded: corner(a.T, x.T),
     "wide right from a block": lambda a, b, x, rounded: corner(a.T, x),
+    "wide transposed left": lambda a, b, x, rounded: corner(x.T, x),
 }
 
 

@@ -73,4 +73,6 @@ struct Shape {
   multiply_add(result.element, left.part[0][0], right), EMIT;
   load(right, float_block, 0, 0, lane);
   multiply_add(result.element, left.part[0][0], right), EMIT;
+  to_left_transposed(wide.part[0][0], tile.element, lane);
+  multiply_add(result.element, wide.part[0][0], right), EMIT;
 }
