@@ -53,10 +53,10 @@ def gated_delta_rule(
 
     longest = 64 if g.shape[3] == 1 and k.shape[3] >= 64 else 32
     size = min(longest, 1 << (length - 1).bit_length())
-    chunks = (_to_chunks(x, size) for x in (q * scale, k, v, jnp.maximum(g, _FORGET), beta))
+    chunks = (_to_chunks(x, size) for x in (q, k, v, jnp.maximum(g, _FORGET), beta))
     precision = None if dtype == jnp.bfloat16 else "highest"
     out, state = _scan_chunks(initial_state, *chunks, precision=precision)
-    out = out.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, value_width)[:, :length]
+    out = scale * out.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, value_width)[:, :length]
 
     if segment_ids is not None:
         out = jnp.where(real, out, 0)
@@ -93,7 +93,8 @@ def _scan_chunks(
 
     erasers = matmul(solve, k * since_start)
     steps = (matmul(solve, v), erasers, k * until_end, since_start[..., -1, :, None])
-    state, (entry_states, written) = jax.lax.scan(step, state, steps)
+    # A step is only a few microseconds of a GPU's work, so the loop's own kernels count.
+    state, (entry_states, written) = jax.lax.scan(step, state, steps, unroll=2)
     return matmul(q * since_start, entry_states) + matmul(query_pairs, written), state
 
 
