@@ -14,6 +14,8 @@ from jax_metal_ops.runtime.plan import Buffer, Plan
 from jax_metal_ops.runtime.shader import Shader
 
 _THREADS = 256
+# Eight 16-bit elements a thread measure slightly slower.
+_WIDEST_PACK = 4
 
 
 def swiglu(gate: jax.Array, up: jax.Array, *, implementation: Implementation = None) -> jax.Array:
@@ -34,7 +36,7 @@ def swiglu(gate: jax.Array, up: jax.Array, *, implementation: Implementation = N
 
 
 def _launch(plan: Plan, kernel: str, gate: jax.Array, up: jax.Array, **arguments: Any) -> None:
-    pack = pack_width(gate, gate.size)
+    pack = pack_width(gate, gate.size, _WIDEST_PACK)
     plan.launch(
         Shader("swiglu", T=gate.dtype, Up=up.dtype, PACK=pack, THREADS=_THREADS),
         kernel,
