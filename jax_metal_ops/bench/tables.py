@@ -56,9 +56,10 @@ def _preamble(report: Report) -> Iterator[str]:
             f"multiplies at {roof.flops_per_second / 1e12:.3g} TFLOP/s ({roof.multiplied_by})."
         )
     if host := report.host_time:
+        added = f"{host.ours - host.xla:.1f} µs" if host.ours > host.xla else "nothing"
         yield (
             f"A tiny jitted call takes {host.ours:.1f} µs, and XLA's own {host.xla:.1f} µs: "
-            f"ours adds {host.ours - host.xla:.1f} µs."
+            f"ours adds {added}."
         )
 
 

@@ -192,3 +192,9 @@ def test_a_mistake_is_one_line(flags, words, capsys):
     assert main(["bench", *flags.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line
+
+
+def test_a_call_quicker_than_xlas_adds_nothing(saved, capsys):
+    saved.write_text(saved.read_text().replace('"ours": 25.0', '"ours": 12.0'))
+    assert main(["bench", "--from", str(saved)]) == 0
+    assert "12.0 µs, and XLA's own 15.0 µs: ours adds nothing." in capsys.readouterr().out
