@@ -6,6 +6,10 @@
 #include "lib/delta_hints.h"
 #include "lib/delta_scan.h"
 
+// Whether the next chunk's loads start before a chunk's triangular product, or after it. Early ones
+// have longer to arrive, but with padding NVIDIA's compiler then waits for them almost at once.
+CONSTANT bool LOADS_EARLY = !PACKED;
+
 [[kernel, max_total_threads_per_threadgroup(THREADS)]] void delta_rule_scan(
     device const T* readers,
     device const T* erasers,
@@ -58,12 +62,18 @@
     read_state<T>(recalled, state, staged.panels[panel], factors.erase, lane);
     Pairs inverse, query_pairs;
     load_transposed(inverse, staged.inverse, 0, 0, lane);
-    look_ahead(upcoming, stages, stream, chunk + 1, tid);
-    prefetch_chunk(hints);
+    if (LOADS_EARLY) {
+      look_ahead(upcoming, stages, stream, chunk + 1, tid);
+      prefetch_chunk(hints);
+    }
     EACH(e, residuals) residuals.element[e] -= recalled.element[e];
     mix_tokens<Wide<T>>(errors, residuals, inverse);
     Square updates = errors;
     scale_columns(updates, factors.beta);
+    if (!LOADS_EARLY) {
+      look_ahead(upcoming, stages, stream, chunk + 1, tid);
+      prefetch_chunk(hints);
+    }
 
     // (a∘Q) S
     panel = acquire(staged, stream, READERS, tid);
@@ -139,8 +149,10 @@
     // Z = Mᵀ(PᵀdO + (d∘K) dS'), and dV = βZ
     int panel = acquire(staged, stream, WRITERS, tid);
     read_state<Wide<T>>(d_updates, d_state, staged.panels[panel], factors.write, lane);
-    look_ahead(upcoming, stages, stream, step + 1, tid);
-    prefetch_chunk(hints);
+    if (LOADS_EARLY) {
+      look_ahead(upcoming, stages, stream, step + 1, tid);
+      prefetch_chunk(hints);
+    }
     Pairs query_pairs, inverse;
     load(query_pairs, staged.record, 0, 0, lane);
     load(inverse, staged.inverse, 0, 0, lane);
@@ -148,6 +160,10 @@
     mix_tokens<Wide<T>>(d_errors, d_updates, inverse);
     Square d_values = d_errors;
     scale_columns(d_values, factors.beta);
+    if (!LOADS_EARLY) {
+      look_ahead(upcoming, stages, stream, step + 1, tid);
+      prefetch_chunk(hints);
+    }
 
     // dS = γdS' + (a∘Q)ᵀdO - (a∘K)ᵀdV
     decay_state(d_state, staged, lane);
