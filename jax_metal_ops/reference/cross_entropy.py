@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_metal_ops.reference.linear import contract
-from jax_metal_ops.runtime.call import vary_together
+from jax_metal_ops.runtime.meshes import vary_together
 
 _NO_TARGET = -1
 _LOWEST = np.finfo(np.float32).min

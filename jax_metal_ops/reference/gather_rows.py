@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jax_metal_ops.runtime.call import vary_together
+from jax_metal_ops.runtime.meshes import vary_together
 
 
 def gather_rows(table: jax.Array, indices: jax.Array) -> jax.Array:

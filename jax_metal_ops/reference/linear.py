@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_metal_ops.runtime.call import vary_together
+from jax_metal_ops.runtime.meshes import vary_together
 
 
 def contract(a: jax.Array, b: jax.Array, axes: tuple[int, int], dtype: DTypeLike) -> jax.Array:

@@ -7,6 +7,7 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jax_metal_ops.runtime.executors import FFI_TARGET
+from jax_metal_ops.runtime.meshes import vary_together
 from jax_metal_ops.runtime.program import Program, Role
 
 
@@ -39,20 +40,6 @@ def programs_of(function: Callable[..., Any], *args: Any) -> list[Program]:
                 yield from walk(inner)
 
     return list(walk(jax.make_jaxpr(function)(*args).jaxpr))
-
-
-def vary_together(tree: Any) -> Any:
-    """Under shard_map, marks every array as varying over each mesh axis that any varies over."""
-
-    def varying(array: jax.Array) -> frozenset[Any]:
-        return jax.typeof(array).manual_axis_type.varying
-
-    axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
-
-    def widen(array: jax.Array) -> jax.Array:
-        return jax.lax.pcast(array, tuple(sorted(axes - varying(array))), to="varying")
-
-    return jax.tree.map(widen, tree)
 
 
 def call_program(

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jax_metal_ops.runtime.call import vary_together
 from jax_metal_ops.runtime.choice import Choice, Implementation, Target, choose
+from jax_metal_ops.runtime.meshes import call_with_automatic_axes, vary_together
 from jax_metal_ops.runtime.plan import Buffer, Plan
 
 Arrays = dict[str, jax.Array | None]
@@ -48,7 +48,8 @@ class Op:
         main = next(iter(arrays.values()))
         if main is not None and main.size == 0:
             choice = Choice(None)
-        return self._jitted(choice, tuple(options.items()), arrays)
+        run = functools.partial(self._jitted, choice, tuple(options.items()))
+        return call_with_automatic_axes(run, arrays)
 
     @functools.cached_property
     def _jitted(self) -> Callable[[Choice, _Options, Arrays], Any]:

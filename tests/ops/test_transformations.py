@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 from jax.test_util import check_grads
 from support import assert_bitwise_equal, assert_close
 
@@ -88,6 +89,20 @@ def test_shard_map_sums_the_gradients_of_replicated_inputs(case, fast):
         return jax.jit(jax.grad(lambda *args: function(*args).sum(), (0, 1)))(batch, shared)
 
     assert_close(gradients(sharded), gradients(per_row))
+
+
+def test_an_explicitly_sharded_input_changes_nothing(case, fast):
+    devices = jax.local_devices(backend=device_for(fast).platform)[:2]
+    mesh = jax.make_mesh((len(devices),), ("parts",), (AxisType.Explicit,), devices=devices)
+    main, *_ = case.variables
+    axis = [length % 2 for length in case.variables[main].shape].index(0)
+    sharding = jax.NamedSharding(mesh, jax.P(*[None] * axis, "parts"))
+    split = case.variables | {main: jax.device_put(case.variables[main], sharding)}
+    expected = jax.jit(jax.value_and_grad(loss_of(case, fast)))(case.variables)
+    for implementation in (fast, "xla"):
+        with jax.set_mesh(mesh):
+            actual = jax.jit(jax.value_and_grad(loss_of(case, implementation)))(split)
+        assert_close(actual, expected)
 
 
 def test_check_grads(case, fast):
