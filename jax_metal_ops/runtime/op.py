@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax_metal_ops.runtime.choice import Choice, Implementation, Target, choose
 from jax_metal_ops.runtime.meshes import call_with_automatic_axes, vary_together
 from jax_metal_ops.runtime.plan import Buffer, Plan
+from jax_metal_ops.runtime.residuals import Needs, Residuals
 
 Arrays = dict[str, jax.Array | None]
 Gradients = dict[str, Buffer | None]
@@ -25,8 +26,8 @@ class Op:
     `reference(...)` is the pure-JAX form, and returns an array or a tuple of arrays.
 
     `forward(plan, needs, ...)` adds launches to `plan`. It returns Buffers for the outputs, and a
-    pytree of output Buffers to save for the backward pass. `needs` names the inputs whose gradients
-    will be wanted, and is empty outside differentiation.
+    pytree of up to eight output Buffers to save for the backward pass. `needs` names the inputs
+    whose gradients will be wanted, and is empty outside differentiation.
 
     `backward(plan, needs, outputs, saved, cotangents, ...)` returns a Buffer for each name in
     `needs`, and launches nothing for the others. Of a tuple of cotangents, any but the first is
@@ -60,17 +61,12 @@ class Op:
             def form(target: Target | None) -> Callable[[Arrays], Any]:
                 if target is None:
                     return lambda arrays: self.reference(**arrays, **dict(options))
-                return _Kernels(self, target, options).differentiable
+                return _Kernels(self, target, options, Residuals(arrays)).differentiable
 
             return choice.run(form, arrays)
 
         run.__name__ = run.__qualname__ = self.name
         return jax.jit(run, static_argnums=(0, 1))
-
-
-@jax.tree_util.register_static
-class _Needs(frozenset[str]):
-    """Rides in the residuals, without being an array."""
 
 
 @dataclass(frozen=True)
@@ -80,25 +76,27 @@ class _Kernels:
     op: Op
     target: Target
     options: _Options
+    residuals: Residuals
 
     def differentiable(self, arrays: Arrays) -> Any:
-        function = jax.custom_vjp(lambda arrays: self._forward(_Needs(), arrays)[0])
+        function = jax.custom_vjp(lambda arrays: self._forward(Needs(), arrays)[0])
         function.defvjp(self._forward_rule, self._backward_rule, symbolic_zeros=True)
         return function(vary_together(arrays))
 
     def _forward_rule(self, primals: dict[str, Any]) -> tuple[Any, Any]:
         arrays = {name: primal and primal.value for name, primal in primals.items()}
-        needs = _Needs(
+        needs = Needs(
             name
             for name, primal in primals.items()
             if primal and primal.perturbed and name not in self.op.constants
             if jnp.issubdtype(primal.value.dtype, jnp.floating)
         )
         outputs, saved = self._forward(needs, arrays)
-        return outputs, (needs, arrays, outputs, saved)
+        return outputs, (arrays, outputs, self.residuals.pack(needs, saved))
 
     def _backward_rule(self, residuals: Any, cotangents: Any) -> tuple[Arrays]:
-        needs, arrays, outputs, saved = residuals
+        arrays, outputs, packed = residuals
+        needs, saved = self.residuals.unpack(packed)
         if isinstance(cotangents, tuple):
             first, *rest = cotangents
             cotangents = (
@@ -106,14 +104,14 @@ class _Kernels:
                 *(None if isinstance(other, SymbolicZero) else other for other in rest),
             )
         elif isinstance(cotangents, SymbolicZero):
-            needs = _Needs()
+            needs = Needs()
         gradients = self._backward(needs, arrays, cotangents, (outputs, saved)) if needs else {}
         return ({name: gradients.get(name) for name in arrays},)
 
     def _reference(self, arrays: Arrays) -> Any:
         return self.op.reference(**arrays, **dict(self.options))
 
-    def _forward(self, needs: _Needs, arrays: Arrays) -> tuple[Any, Any]:
+    def _forward(self, needs: Needs, arrays: Arrays) -> tuple[Any, Any]:
         @jax.custom_jvp
         def kernels(arrays: Arrays) -> tuple[Any, Any]:
             plan = Plan(self.target)
@@ -128,7 +126,7 @@ class _Kernels:
 
         return kernels(arrays)
 
-    def _backward(self, needs: _Needs, arrays: Arrays, cotangents: Any, results: Any) -> Arrays:
+    def _backward(self, needs: Needs, arrays: Arrays, cotangents: Any, results: Any) -> Arrays:
         def reference(arrays: Arrays, cotangents: Any) -> Arrays:
             wanted = {name: arrays[name] for name in needs}
             outputs, pull_back = jax.vjp(lambda wanted: self._reference(arrays | wanted), wanted)

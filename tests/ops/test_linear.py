@@ -112,6 +112,16 @@ def test_a_bfloat16_kernel_beside_float32_loses_nothing(implementation, rows):
     assert_close(example.function(implementation)({}), x @ kernel + bias)
 
 
+def test_a_trained_layer_below_a_frozen_one_of_its_shape(implementation):
+    x, trained, frozen = np.random.default_rng(0).normal(size=(3, 8, 8)).astype(np.float32)
+
+    def loss(trained):
+        hidden = jmo.linear(x, trained, implementation=implementation)
+        return jmo.linear(hidden, frozen, implementation=implementation).sum()
+
+    assert_close(jax.jit(jax.grad(loss))(trained), x.T @ np.ones_like(x) @ frozen.T)
+
+
 def test_strided_input(implementation):
     example = case("float32")
     kernel = np.asfortranarray(example.arrays["kernel"])

@@ -142,3 +142,18 @@ def test_only_wanted_gradients_are_produced(case, fast):
     for name, array in case.variables.items():
         backward = programs_of(jax.grad(lambda x, name=name: loss({name: x})), array)[-1]
         assert [op.size for op in backward.operands if op.role.name != "INPUT"] == [array.nbytes]
+
+
+def test_calls_that_want_different_gradients_each_get_their_own(case, fast):
+    """Calls of one shape share one traced custom_vjp, as a trained layer and a frozen one do."""
+    loss, variables = loss_of(case, fast), case.variables
+
+    def each_alone(variables):
+        def pull_back_to(name, loss):
+            return jax.vjp(lambda x: loss({name: x}), variables[name])[1]
+
+        # The second round meets forward rules that JAX has memoized.
+        rounds = [{n: pull_back_to(n, f) for n in variables} for f in (loss, jax.checkpoint(loss))]
+        return [{name: pull_back(1.0)[0] for name, pull_back in r.items()} for r in rounds]
+
+    assert_close(jax.jit(each_alone)(variables), [jax.jit(jax.grad(loss))(variables)] * 2)
