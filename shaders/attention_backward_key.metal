@@ -2,8 +2,9 @@
 // A threadgroup owns keys, and streams the queries that see them, one query head after another.
 // With several `splits` it takes one share of those queries, and a second pass adds the shares.
 //
-// Constants: NEEDS_KEY, NEEDS_VALUE, and those of the headers.
+// Constants: NEEDS_KEY, NEEDS_VALUE, KEEPS (d_logits go to `kept` too), and those of the headers.
 #include "lib/attention_gradient.h"
+#include "lib/attention_kept.h"
 
 // Heads that are too wide to sum whole take a launch for each gradient.
 CONSTANT int PARTS = NEEDS_KEY ? KEY_PARTS : VALUE_PARTS;
@@ -15,6 +16,18 @@ METAL_FUNC void load_terms(thread ColumnValues<STEP>& terms, device const float*
     load_pack(pair, source + slot_column(2 * p, lane));
     EACH(i, pair) terms.element[2 * p + i] = pair.element[i];
   }
+}
+
+METAL_FUNC void keep_step(device T* kept, constant Problem& problem, constant Round& turn,
+                          thread const Scores& d_logits, int first_query, int first_key,
+                          uint lane) {
+  REPEAT(r, ROWS / FRAGMENT)
+    REPEAT(c, STEP / FRAGMENT) {
+      int query = first_query + c * FRAGMENT, key = first_key + r * FRAGMENT;
+      if (!is_kept(problem, turn, query, key)) continue;
+      keep_transposed(kept + kept_fragment(problem, turn, query, key),
+                      d_logits.element + fragment_start(d_logits, r, c), lane);
+    }
 }
 
 // `share` is the row of `shares` at which this split starts, or -1 if there is only one.
@@ -46,7 +59,9 @@ METAL_FUNC void store_share(device T* whole, device float* shares, long share, R
     device T* d_value,
     device float* key_shares,
     device float* value_shares,
+    device T* kept,
     constant Problem& problem,
+    constant Round& turn,
     constant int& splits,
     constant uint& first_group,
     uint group [[threadgroup_position_in_grid]],
@@ -55,7 +70,8 @@ METAL_FUNC void store_share(device T* whole, device float* shares, long share, R
   threadgroup Staged buffers[BUFFERS];
   uint lane = tid % LANES, index = first_group + group;
   int part = take(index, PARTS), split = take(index, splits);
-  int key_head = take(index, problem.key_heads), batch = take(index, problem.batch);
+  int unit = turn.first_unit + take(index, turn.units);
+  int batch = unit / problem.key_heads, key_head = unit % problem.key_heads;
   // The first keys come first: under a causal mask they have the most work.
   int first_key = int(index) * GROUP_ROWS;
   Rows rows = {batch, problem.keys, problem.key_heads, key_head, 1, first_key, key_spans};
@@ -101,6 +117,14 @@ METAL_FUNC void store_share(device T* whole, device float* shares, long share, R
         EACH(i, d_logits) {
           float excess = d_logits.element[i] - step_deltas.element[column_slot(d_logits, i)];
           d_logits.element[i] = weights.element[i] * excess * (SOFTCAP ? slopes.element[i] : 1.0f);
+        }
+        if (KEEPS && !covers_step(keys.reach.all, first)) {
+          // Keys that are padding may hold NaN, which must not reach the queries.
+          EACH(i, d_logits) if (weights.element[i] == 0.0f) d_logits.element[i] = 0.0f;
+        }
+        if (KEEPS && part == 0) {
+          keep_step(kept + kept_head(problem, turn, batch, head), problem, turn, d_logits, first,
+                    keys.rows.first, lane);
         }
         add_weighted_rows(key_sums, d_logits, staged->key_side, part * KEY_COLUMNS, lane);
       }

@@ -57,8 +57,10 @@ class Call:
     def __post_init__(self) -> None:
         self.batch, self.queries, self.heads, self.key_width = self.query.shape
         _, self.keys, self.key_heads, self.value_width = self.value.shape
-        # The query rows that read one key head.
-        self.rows = self.queries * self.heads // self.key_heads
+        # A unit is one key head of one batch row. These query heads and rows read each.
+        self.units = self.batch * self.key_heads
+        self.readers = self.heads // self.key_heads
+        self.rows = self.queries * self.readers
         self.sink_dtype = jnp.float32 if self.sinks is None else self.sinks.dtype
         self.flags = {
             "BIAS": self.bias is not None,
@@ -118,7 +120,13 @@ class Call:
         )
 
     def specialise(
-        self, stem: str, tiles: Tiles, *, sums: Sequence[str] = (), **constants: Any
+        self,
+        stem: str,
+        tiles: Tiles,
+        *,
+        sums: Sequence[str] = (),
+        stages_one_part: bool = False,
+        **constants: Any,
     ) -> MatrixKernel:
         """`sums` names the sides, "key" and "value", whose widths the kernel's results have."""
         widths = {"key": self.key_width, "value": self.value_width}
@@ -127,6 +135,8 @@ class Call:
             for side, width in widths.items()
         }
         staged = sum(round_up(widths[side], columns[side]) for side in widths)
+        if stages_one_part:
+            staged = sum(columns[side] for side in sums)
         tiles = fit_memory(tiles, staged, self.query.dtype.itemsize)
         shader = Shader(
             stem,
@@ -150,12 +160,31 @@ class Call:
         parts = max(ceil_div(widths[side], columns[side]) for side in widths)
         return MatrixKernel(stem, shader, tiles, parts)
 
-    def launch(self, kernel: MatrixKernel, *, groups: int, products: int, **arguments: Any) -> None:
-        """`products` is how many matrix products the kernel takes for a tile of logits."""
-        options = self.options
+    def pairs(self, tiles: Tiles, units: int) -> int:
+        """How many logits a kernel takes the time of."""
         # Causality is not counted: the longest threadgroups run together, and set the pace.
-        seen = min(self.keys, options.reach + kernel.tiles.group_rows)
-        pairs = self.batch * self.key_heads * round_up(self.rows, kernel.tiles.rows) * seen
+        seen = min(self.keys, self.options.reach + tiles.group_rows)
+        return units * round_up(self.rows, tiles.rows) * seen
+
+    def problem(self) -> dict[str, Any]:
+        return {
+            "batch": self.batch,
+            "queries": self.queries,
+            "keys": self.keys,
+            "heads": self.heads,
+            "key_heads": self.key_heads,
+            "term_stride": round_up(self.queries, TERM_TOKENS),
+            "scale": self.options.scale,
+            "softcap": self.options.softcap or 0,
+            "bias": strides_of((1,) * 4 if self.bias is None else self.bias.shape),
+            "mask": strides_of((1,) * 4 if self.mask is None else self.mask.shape),
+        }
+
+    def launch(
+        self, kernel: MatrixKernel, *, groups: int, products: int, units: int = 0, **arguments: Any
+    ) -> None:
+        """The kernel takes `products` matrix products for a tile of logits, in `units` or all."""
+        pairs = self.pairs(kernel.tiles, units or self.units)
         self.plan.launch(
             kernel.shader,
             kernel.name,
@@ -169,23 +198,12 @@ class Call:
             bias=self.bias,
             mask=self.mask,
             key_groups=self.group_ids,
-            problem={
-                "batch": self.batch,
-                "queries": self.queries,
-                "keys": self.keys,
-                "heads": self.heads,
-                "key_heads": self.key_heads,
-                "term_stride": round_up(self.queries, TERM_TOKENS),
-                "scale": options.scale,
-                "softcap": options.softcap or 0,
-                "bias": strides_of((1,) * 4 if self.bias is None else self.bias.shape),
-                "mask": strides_of((1,) * 4 if self.mask is None else self.mask.shape),
-            },
+            problem=self.problem(),
             **arguments,
         )
 
     def query_tiles(self, tiles: Tiles) -> int:
-        return self.batch * self.key_heads * ceil_div(self.rows, tiles.group_rows)
+        return self.units * ceil_div(self.rows, tiles.group_rows)
 
 
 def strides_of(shape: Sequence[int], order: Sequence[int] = range(4)) -> dict[str, int]:

@@ -8,6 +8,12 @@ import jax.numpy as jnp
 
 from jax_metal_ops._sizes import LANES, ceil_div, round_up
 from jax_metal_ops.ops._attention_call import TERM_TOKENS, THREADS, Call, strides_of
+from jax_metal_ops.ops._attention_kept import (
+    Round,
+    keeping_rounds,
+    kept_scratch,
+    query_gradient_from_kept,
+)
 from jax_metal_ops.ops._attention_tiles import (
     BUSY_GROUPS,
     BUSY_KEYS,
@@ -99,7 +105,8 @@ def backward(
     terms = _find_terms(call, spans, out, softmaxes, d_out, d_residual, gradients["sinks"])
     shared = {**spans, **terms, "d_out": d_out}
 
-    if "query" in needs:
+    rounds = keeping_rounds(call) if {"query", "key"} <= needs else []
+    if "query" in needs and not rounds:
         tiles = call.tiles("query")
         call.launch(
             call.specialise("attention_backward_query", tiles, sums=["key"]),
@@ -108,7 +115,7 @@ def backward(
             d_query=gradients["query"],
             **shared,
         )
-    _key_gradients(call, gradients, shared)
+    _key_gradients(call, gradients, shared, rounds)
     if (d_bias := gradients["bias"]) is not None:
         _bias_gradient(call, d_bias, shared)
     return gradients
@@ -165,11 +172,14 @@ def _find_terms(
     return terms
 
 
-def _key_gradients(call: Call, gradients: Gradients, shared: dict[str, Any]) -> None:
+def _key_gradients(
+    call: Call, gradients: Gradients, shared: dict[str, Any], rounds: list[Round]
+) -> None:
+    """With `rounds`, this finds the queries' gradient too."""
     plan = call.plan
     wanted = {side: out for side in ("key", "value") if (out := gradients[side]) is not None}
     tiles = call.tiles("key")
-    key_rows = call.batch * call.key_heads * round_up(call.keys, tiles.group_rows)
+    key_rows = call.units * round_up(call.keys, tiles.group_rows)
     if not wanted or not key_rows:
         return
     most_splits = min(call.queries, call.options.reach) // _MIN_SPLIT_QUERIES
@@ -184,23 +194,32 @@ def _key_gradients(call: Call, gradients: Gradients, shared: dict[str, Any]) -> 
         if sides == ["value"]:
             # Like the forward pass, this holds one operand and one sum.
             tiles = call.tiles("forward")
-        call.launch(
-            call.specialise(
-                "attention_backward_key",
-                tiles,
-                sums=sides,
-                NEEDS_KEY="key" in sides,
-                NEEDS_VALUE="value" in sides,
-            ),
-            groups=call.batch * call.key_heads * ceil_div(call.keys, tiles.group_rows) * splits,
-            products=1 + 2 * ("key" in sides) + ("value" in sides),
-            splits=splits,
-            d_key=wanted.get("key"),
-            d_value=wanted.get("value"),
-            key_shares=shares.get("key"),
-            value_shares=shares.get("value"),
-            **shared,
+        kept = kept_scratch(call, rounds[0]) if rounds and "key" in sides else None
+        kernel = call.specialise(
+            "attention_backward_key",
+            tiles,
+            sums=sides,
+            NEEDS_KEY="key" in sides,
+            NEEDS_VALUE="value" in sides,
+            KEEPS=kept is not None,
         )
+        for this in rounds if kept else [Round(0, call.units)]:
+            call.launch(
+                kernel,
+                groups=this.units * ceil_div(call.keys, tiles.group_rows) * splits,
+                products=1 + 2 * ("key" in sides) + ("value" in sides),
+                units=this.units,
+                turn=vars(this),
+                splits=splits,
+                d_key=wanted.get("key"),
+                d_value=wanted.get("value"),
+                key_shares=shares.get("key"),
+                value_shares=shares.get("value"),
+                kept=kept,
+                **shared,
+            )
+            if kept:
+                query_gradient_from_kept(call, this, kept, gradients["query"], shared)
     for side, parts in shares.items():
         if parts is not None:
             sum_splits(plan, wanted[side], parts)

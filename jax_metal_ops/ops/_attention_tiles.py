@@ -9,10 +9,11 @@ from jax_metal_ops.msl.strict import THREADGROUP_BYTES
 from jax_metal_ops.runtime.tuning import Tunable, Tuned
 
 # "few" is the forward pass for a few queries. "key" is the gradient of keys and values.
-Pass = Literal["forward", "few", "query", "key"]
+# "query" is that of the queries, and "kept" the same from logits' gradients that "key" has kept.
+Pass = Literal["forward", "few", "query", "key", "kept"]
 
 # `bench --tune` measures these passes at these widths, and its winners serve no others.
-TUNED_PASSES: tuple[Pass, ...] = ("forward", "query", "key")
+TUNED_PASSES: tuple[Pass, ...] = ("forward", "query", "key", "kept")
 TUNED_WIDTHS = (64, 128, 256)
 
 
@@ -52,6 +53,7 @@ _APPLE: dict[Pass, dict[int, Tiles]] = {
     "few": _APPLE_FORWARD,
     "query": _APPLE_BACKWARD,
     "key": _APPLE_BACKWARD,
+    "kept": {256: Tiles(16, 4, 32, 128, 64, 1)},
 }
 # The widest backward tiles spill some registers, which costs less than repeating the logits.
 _NVIDIA: dict[Pass, dict[int, Tiles]] = {
@@ -73,12 +75,16 @@ _NVIDIA: dict[Pass, dict[int, Tiles]] = {
         192: Tiles(16, 4, 16, 288, 192, 2, 2, chains=2),
         256: Tiles(16, 4, 16, 256, 256, 2, 2, chains=2),
     },
+    "kept": {256: Tiles(32, 4, 64, 128, 64, 2, 2)},
 }
 
 # A few queries are split over key ranges until there are about this many threadgroups.
 BUSY_GROUPS = {"apple": 256, "nvidia": 384}
 # For the keys' gradients, queries are split until threadgroups own about this many keys in all.
 BUSY_KEYS = {"apple": 8192, "nvidia": 32768}
+# The most scratch for logits' gradients, and the least D + Dv at which keeping them pays.
+KEPT_BYTES = {"apple": 260 << 20, "nvidia": 520 << 20}
+LEAST_KEPT_WIDTH = 256
 
 
 def whole_fragments(width: int) -> int:

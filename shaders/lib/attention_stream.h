@@ -72,8 +72,12 @@ METAL_FUNC Rows keys_for(constant Problem& problem, Rows queries, device const S
   return {queries.batch, problem.keys, problem.key_heads, key_head, 1, 0, key_spans};
 }
 
+// A weight of zero would not hide a NaN from a matrix product, so padding is erased.
 template <typename B>
-METAL_FUNC void clear_row(threadgroup B& block, int row, uint tid) {
+METAL_FUNC void clear_padding(threadgroup B& block, device const Span* spans, int first, int end,
+                              uint tid) {
+  int row = int(tid % STEP);
+  if (first + row >= end || !holds_nothing(spans[first + row])) return;
   for (int column = int(tid) / STEP; column < B::COLUMNS; column += THREADS / STEP) {
     *at(block, row, column) = T(0.0f);
   }
@@ -91,13 +95,9 @@ METAL_FUNC threadgroup Staged* advance(thread const Stream& stream, threadgroup 
   if (BUFFERS == 2 && first + STEP < stream.range.end) {
     stage_step(buffers, stream, first + STEP, tid);
   }
-  // A weight of zero would not hide a NaN from a matrix product, so padding is erased.
   if (PADDING && !covers_step(stream.clean, first)) {
-    int row = int(tid % STEP);
-    if (first + row < stream.range.end && holds_nothing(stream.spans[first + row])) {
-      clear_row(staged->key_side, row, tid);
-      clear_row(staged->value_side, row, tid);
-    }
+    clear_padding(staged->key_side, stream.spans, first, stream.range.end, tid);
+    clear_padding(staged->value_side, stream.spans, first, stream.range.end, tid);
     threadgroup_barrier(mem_flags::mem_threadgroup);
   }
   return staged;

@@ -16,6 +16,7 @@
 #include "lib/delta_decay.h"
 #include "lib/delta_tokens.h"
 #include "lib/delta_words.h"
+#include "lib/kept.h"
 
 CONSTANT int CHUNK = FRAGMENT;
 // The scans keep their state once in this many chunks, which make a stretch.
@@ -125,19 +126,6 @@ METAL_FUNC void load_gates(thread Square& gates, Matrix<const E, ALIGNED> g, int
   EACH(e, gates) {
     gates.element[e] = binary_gate(gates.element[e]) + restarts.element[row_slot(gates, e)];
   }
-}
-
-// Fragments that only these kernels read are kept as their reader's registers hold them, so that a
-// lane loads its part at once: eight T in element order, which is also a left operand.
-CONSTANT int KEPT_SIZE = FRAGMENT * FRAGMENT;
-
-struct alignas(16) Kept {
-  Left<T> operand;
-};
-static_assert(sizeof(Kept) == 8 * sizeof(T), "a left operand is its eight elements");
-
-METAL_FUNC Kept kept_operand(device const T* place, uint lane) {
-  return reinterpret_cast<device const Kept*>(place)[lane];
 }
 
 METAL_FUNC Pack<float, 8> kept_values(device const T* place, uint lane) {

@@ -1,0 +1,121 @@
+"""Wide heads, whose queries' gradient comes from logits' gradients that the keys' kernel keeps."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from attention_support import (
+    assert_padding_is_never_used,
+    cases,
+    documents,
+    pull_back,
+    random_cotangents,
+    real_and_visible,
+    with_term_sizes,
+)
+from hypothesis import given
+from support import assert_bitwise_equal, assert_close, assert_matches_oracle
+
+import jax_metal_ops as jmo
+from jax_metal_ops.ops import _attention_tiles
+from jax_metal_ops.runtime.call import programs_of
+from jax_metal_ops.runtime.choice import Target
+from jax_metal_ops.testing.attention import case
+
+KEPT = "attention_backward_kept"
+IDS = [documents((-1, 3), (5, 40), (-1, 2), (5, 30), (-1, 37), (2, 33), (-1, 5))]
+
+
+def launched(program):
+    return [dispatch.kernel.name for dispatch in program.dispatches]
+
+
+def backward_program(gpu, batch, length, heads, width, **options):
+    def gradients(*inputs):
+        target = Target("cuda" if gpu == "nvidia" else "metal", gpu)
+        attend = functools.partial(jmo.dot_product_attention, implementation=target, **options)
+        out, transpose = jax.vjp(attend, *inputs)
+        return transpose(out)
+
+    query, key = (jax.ShapeDtypeStruct((batch, length, n, width), jnp.bfloat16) for n in heads)
+    return programs_of(gradients, query, key, key)[-1]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"is_causal": True, "segment_ids": IDS, "key_value_seq_lengths": [139]},
+        {"is_causal": True, "key_length": 70, "query_seq_lengths": [141]},
+        {"is_causal": True, "key_length": 170, "query_offset": [19]},
+        {"local_window_size": (21, 40), "segment_ids": IDS, "sinks": True},
+        {"is_causal": True, "causal_block_size": 40, "softcap": 3.0},
+        {"length": 270, "key_length": 21},
+    ],
+    ids=["packed", "more queries than keys", "offset", "window", "blocks", "split queries"],
+)
+def test_masks(tiling, options):
+    masked = case(jnp.bfloat16, **{"length": 150, "width": 128, **options})
+    real, _ = real_and_visible(masked)
+    assert_matches_oracle(masked, tiling)
+    assert_padding_is_never_used(masked, tiling, real)
+
+
+@given(drawn=cases(widths=(128, 250), without=("bias", "mask", "group_ids")))
+def test_random_options(target, drawn):
+    real, visible = real_and_visible(drawn)
+    assert_matches_oracle(with_term_sizes(drawn, visible), target)
+    assert_padding_is_never_used(drawn, target, real)
+
+
+def test_rounds_change_no_bit(target, monkeypatch):
+    """Six units in two rounds, where the second meets what the first left."""
+    rows = case(jnp.bfloat16, 3, 40, (4, 2), 128, is_causal=True, query_seq_lengths=[40, 33, 9])
+    cotangents = random_cotangents(rows.function(target), rows.variables)
+
+    def run():
+        gradients = functools.partial(pull_back, rows.function(target), rows.variables)
+        rounds = launched(programs_of(gradients, cotangents)[-1]).count(KEPT)
+        return rounds, jax.jit(gradients)(cotangents)
+
+    one, whole = run()
+    unit_bytes = 2 * 6 * 512
+    monkeypatch.setitem(_attention_tiles.KEPT_BYTES, target.gpu, 4 * unit_bytes)
+    monkeypatch.setitem(_attention_tiles.BUSY_KEYS, target.gpu, 1)
+    jax.clear_caches()
+    several, in_rounds = run()
+    assert (one, several) == (1, 2)
+    assert_bitwise_equal(in_rounds, whole)
+
+
+def test_the_queries_gradient_alone_is_the_same(target):
+    wide = case(jnp.float32, 1, 50, width=128, is_causal=True)
+    function = wide.function(target)
+    cotangents = random_cotangents(function, wide.variables)
+
+    def of_query(query):
+        return function({**wide.variables, "query": query})
+
+    alone = functools.partial(pull_back, of_query, wide.variables["query"])
+    together = functools.partial(pull_back, function, wide.variables)
+    assert KEPT not in launched(programs_of(alone, cotangents)[-1])
+    assert KEPT in launched(programs_of(together, cotangents)[-1])
+    assert_close(jax.jit(alone)(cotangents)[1], jax.jit(together)(cotangents)[1]["query"])
+
+
+@pytest.mark.parametrize("gpu", ["apple", "nvidia"])
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_scratch_is_bounded(gpu, is_causal):
+    kept_somewhere = False
+    for batch, length in [(1, 512), (1, 4096), (4, 4096), (64, 4096), (8, 16384), (1, 1 << 17)]:
+        program = backward_program(gpu, batch, length, (16, 4), 128, is_causal=is_causal)
+        queries = batch * length * 16 * 128 * 2
+        if KEPT in launched(program):
+            kept_somewhere = True
+            # Beside it are the softmaxes' terms and, for few keys, the shares of their gradients.
+            others = queries // 16 + (64 << 20)
+            bound = min(8.2 * queries, _attention_tiles.KEPT_BYTES[gpu])
+            assert program.scratch_size <= bound + others
+        else:
+            assert length >= 4096
+    assert kept_somewhere
