@@ -34,7 +34,7 @@ if jaxlib.__version__.startswith("0.10."):
     # The older emitters take half as long. A flag that XLA does not know would abort the process.
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "attention_support")
 
 # Seeded, and quick unless --hypothesis-profile=long asks for more.
 for profile, examples in (("long", 30), ("quick", 4)):

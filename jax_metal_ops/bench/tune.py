@@ -71,10 +71,13 @@ def _distinct_entrants(contest: Contest, default: Target) -> dict[str, InJax]:
     return entrants
 
 
-def hold(contest: Contest, target: Target, jobs: int) -> Outcome:
+def hold(contest: Contest, target: Target, jobs: int) -> Outcome | None:
+    """None if the workload launches no kernel that takes its sizes from this entry."""
     target = dataclasses.replace(target, tuned=())
     trial, standard = Trial(contest.workload, target.executor), contest.workload.entrant(target)
     entrants = _distinct_entrants(contest, target)
+    if not entrants:
+        return None
     if jobs > 1:
         with compilers(jobs) as (pool, _):
             for entrant in (standard, *entrants.values()):

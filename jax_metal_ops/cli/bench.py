@@ -170,6 +170,8 @@ def _tune(arguments: argparse.Namespace, implementation: str, size: str) -> int:
     any_wrong = False
     for contest in (contest for contest in contests if contest.workload.name in chosen):
         outcome = tune.hold(contest, target, _jobs(arguments))
+        if outcome is None:
+            continue
         print(tune.describe(contest, outcome), flush=True)
         any_wrong |= any(timing.wrong for timing in outcome.timings.values())
         winners.pop(contest.tunable.name, None)

@@ -151,6 +151,7 @@ def samples(dtype: DTypeLike) -> list[Case]:
     return [
         case(dtype, length=5, width=8, bias=(5, 5), sinks=True, is_causal=True),
         case(dtype, length=260, width=32, key_length=40, is_causal=True),
+        case(dtype, length=37, width=128, is_causal=True),
         every_option(dtype, 37, 20, value_width=7, query_seq_lengths=[35]),
         case(dtype, length=1, key_length=260, query_offset=[139], key_value_seq_lengths=[140]),
     ]

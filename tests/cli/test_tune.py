@@ -63,6 +63,11 @@ def test_a_wrong_candidate_is_never_timed_and_a_faster_one_is_kept(monkeypatch, 
     assert dict(target_for("emulator").tuned) == winners
 
 
+@pytest.mark.parametrize("name", ["attention-64 kept, 16-bit", "attention-128 query, 16-bit"])
+def test_an_entry_that_its_workload_does_not_use_is_not_tried(name):
+    assert tune.hold(CONTESTS[name], target_for("emulator"), jobs=1) is None
+
+
 def test_a_gain_within_the_noise_is_none():
     assert tune.beats([0.90, 0.92, 0.91], [1.00, 1.02, 0.99])
     assert not tune.beats([0.90, 1.00, 0.91], [1.00, 1.02, 0.99])
@@ -70,7 +75,13 @@ def test_a_gain_within_the_noise_is_none():
 
 
 @pytest.mark.parametrize(
-    "name", ["attention-64 key, 16-bit", "delta-rule, 16-bit", "matmul, 16-bit"]
+    "name",
+    [
+        "attention-64 key, 16-bit",
+        "attention-128 kept, 16-bit",
+        "delta-rule, 16-bit",
+        "matmul, 16-bit",
+    ],
 )
 def test_a_saved_winner_changes_the_kernels_until_it_is_switched_off(name, monkeypatch):
     contest = CONTESTS[name]
