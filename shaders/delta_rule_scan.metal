@@ -8,7 +8,8 @@
 
 // Whether the next chunk's loads start before a chunk's triangular product, or after it. Early ones
 // have longer to arrive, but with padding NVIDIA's compiler then waits for them almost at once.
-CONSTANT bool LOADS_EARLY = !PACKED;
+// With a gate for each channel, too, late ones measure faster.
+CONSTANT bool LOADS_EARLY = !PACKED && !PER_CHANNEL;
 
 [[kernel, max_total_threads_per_threadgroup(THREADS)]] void delta_rule_scan(
     device const T* readers,
