@@ -13,7 +13,11 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
+import jax
+
+from jax_metal_ops.bench.workload import Workload
 from jax_metal_ops.bench.workloads import SIZES, workloads
 from jax_metal_ops.msl.cache import cached
 from jax_metal_ops.msl.clang import OPENCL_MODE, run_zig, zig_version
@@ -21,8 +25,9 @@ from jax_metal_ops.msl.emulator import _translate
 from jax_metal_ops.msl.preprocess import preprocess
 from jax_metal_ops.msl.repairs import build_with_repairs
 from jax_metal_ops.msl.unit import Unit
+from jax_metal_ops.runtime.call import programs_of
 from jax_metal_ops.runtime.choice import Target
-from jax_metal_ops.runtime.program import Dispatch, Kernel
+from jax_metal_ops.runtime.program import Dispatch, Kernel, Program
 from jax_metal_ops.testing.shipped import STEMS, launched_programs
 
 APPLE = Target("metal", "apple")
@@ -91,11 +96,24 @@ def figures(kernel: Kernel) -> tuple[int, int]:
     return threadgroup_bytes(ir), accumulators(ir)
 
 
+def programs_for_queries_alone(workload: Workload) -> list[Program]:
+    """Wide heads take another kernel for this gradient when the keys' is not wanted."""
+
+    def gradient(query: jax.Array, *others: jax.Array) -> Any:
+        outputs, pull_back = jax.vjp(lambda x: workload.function(APPLE)(x, *others), query)
+        return pull_back(outputs)
+
+    return programs_of(gradient, *jax.eval_shape(workload.inputs))
+
+
 def dispatches(dtype: str) -> Iterator[tuple[str, Dispatch]]:
     """Each with the workload that launches it, if that is one of WIDTHS."""
     launched = set()
     for workload in workloads(SIZES["full"], dtype):
-        for program in workload.programs(APPLE, backward=workload.backward):
+        programs = workload.programs(APPLE, backward=workload.backward)
+        if workload.name in WIDTHS:
+            programs += programs_for_queries_alone(workload)
+        for program in programs:
             for dispatch in program.dispatches:
                 launched.add(dispatch.kernel.name)
                 yield workload.name if workload.name in WIDTHS else "", dispatch

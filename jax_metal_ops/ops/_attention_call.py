@@ -18,7 +18,7 @@ from jax_metal_ops.ops._attention_tiles import (
 )
 from jax_metal_ops.ops._documents import find_documents
 from jax_metal_ops.reference.attention import Options
-from jax_metal_ops.runtime.plan import Buffer, Plan
+from jax_metal_ops.runtime.plan import Plan
 from jax_metal_ops.runtime.shader import Shader
 
 _AXES = ("batch", "head", "query", "key")
@@ -70,7 +70,7 @@ class Call:
         }
         self.flags["SCALE_FIRST"] = any(self.flags.values()) or not 1e-6 < self.options.scale < 1e6
 
-    def find_spans(self, *, of_keys: bool) -> dict[str, Buffer | None]:
+    def find_spans(self, *, of_keys: bool) -> dict[str, Any]:
         """The keys that each query sees and, if they are wanted, the queries that see each key."""
         plan, options = self.plan, self.options
         keys = self.keys if of_keys or self.segment_ids is not None else 0

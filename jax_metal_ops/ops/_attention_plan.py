@@ -44,7 +44,7 @@ def forward(plan: Plan, needs: frozenset[str], **inputs: Any) -> tuple[Any, Buff
     groups = call.query_tiles(tiles)
     most_splits = min(BUSY_GROUPS[plan.target.gpu] // groups, call.keys // _MIN_SPLIT_KEYS)
     splits = max(most_splits, 1) if few else 1
-    first: dict[str, Any] = results
+    first = results
     if splits > 1:
         first = _results(
             plan.scratch((*rows, splits, call.value_width), jnp.float32),
