@@ -60,6 +60,25 @@ def test_a_norm_a_gate_and_a_residual_are_folded_in(tiling, rows):
     assert dispatches_of(tiling, mlp, arrays, "bfloat16") == ["gemv", "gemv"]
 
 
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "dtype"),
+    [(4, 64, 8, "float16"), (8, 832, 40, "bfloat16"), (5, 128, 4232, "bfloat16")],
+)
+def test_several_rows_take_the_matrix_units(tiling, rows, depth, columns, dtype):
+    def layer(x, weight, kernel, transposed, packed):
+        normed = jmo.rms_norm(x, weight) / 16
+        gate, other = (jmo.linear(normed, w, transpose_kernel=True) for w in (transposed, packed))
+        return jmo.swiglu(gate, jmo.linear(normed, kernel)), other
+
+    shapes = (rows, 1, depth), (depth,), (depth, columns), (columns, depth), (columns, depth)
+    *arrays, last = arrays_of(shapes, dtype)
+    arrays.append(jmo.quantize(last, mode="mxfp4"))
+    assert dispatches_of(tiling, layer, arrays, dtype) == ["gemv"]
+    with jmo.default_implementation(tiling):
+        (kernel,) = programs_of(jmo.jit(layer), *arrays)[0].kernels
+    assert kernel.source.count("strips::share_tile<") == 3
+
+
 def test_plain_jax_gets_the_same(tiling):
     def layer(x, first, second):
         normed = jax.nn.standardize(x)

@@ -5,10 +5,10 @@ one job: the matrices whose results meet in an epilogue, as the gate and up proj
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from jax_metal_ops._sizes import LANES, ceil_div
+from jax_metal_ops._sizes import FRAGMENT, LANES, ceil_div
 from jax_metal_ops.fusion.codegen import scalar
 from jax_metal_ops.fusion.codegen.body import Body, Scalar, unrounded_as
 from jax_metal_ops.fusion.codegen.kernel import THREADS, Launch, pack_width, store
@@ -24,6 +24,8 @@ _SIMDGROUPS = THREADS // LANES
 _BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 # The floats in which a strip's sums meet.
 _MOST_SHARED_SUMS = 3072
+# strips::STEP in shaders/lib/gemv_tiles.h.
+_TILED_STEP = 64
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,15 @@ class _Tiling:
     loads: int
     # Threadgroups per core that keep memory busy.
     resident: int
+    # On the matrix units: the fewest rows, a tile's height, and the widths of a strip.
+    tiled_rows: int
+    height: int
+    tiled_strips: tuple[int, ...]
 
 
 _TILINGS = TileTable(
-    simdgroup=_Tiling((64, 32), (32, 16, 8), sums=32, loads=4, resident=3),
-    nvidia=_Tiling((64, 32, 16), (32, 16, 8), sums=64, loads=16, resident=2),
+    simdgroup=_Tiling((64, 32), (32, 16, 8), 32, 4, 3, tiled_rows=4, height=8, tiled_strips=(16,)),
+    nvidia=_Tiling((64, 32, 16), (32, 16, 8), 64, 16, 2, tiled_rows=3, height=16, tiled_strips=(32, 16)),
 )
 
 
@@ -49,6 +55,7 @@ class _Job:
     # The results of its products, and then its epilogue.
     members: list[Node]
     strip: int = 0
+    is_tiled: bool = False
 
     @property
     def products(self) -> list[Node]:
@@ -61,6 +68,13 @@ class _Job:
     @property
     def tiles(self) -> int:
         return self.shape[0] * ceil_div(self.shape[2], self.strip)
+
+    def layers(self, product: Node) -> int:
+        return _SIMDGROUPS if self.is_tiled or product.detail.is_transposed else 1
+
+    @property
+    def sums_per_column(self) -> int:
+        return self.shape[1] * sum(map(self.layers, self.products))
 
 
 def gemv_kernel(kernel: Kernel, roots: Collection[Node], device: Device) -> Launch:
@@ -75,10 +89,6 @@ def _jobs(members: Sequence[Node], roots: Collection[Node]) -> list[_Job]:
         jobs = [job for job in jobs if not any(job is other for other in met)]
         jobs.append([*(x for job in met for x in job), member])
     return [_Job(job) for job in jobs]
-
-
-def _layers(product: Node) -> int:
-    return _SIMDGROUPS if product.detail.is_transposed else 1
 
 
 class _Writer:
@@ -97,6 +107,11 @@ class _Writer:
         columns = sum(job.shape[0] * job.shape[2] for job in self._jobs)
         for job in self._jobs:
             rows, products, tiling = job.shape[1], job.products, self._tiling
+            job.is_tiled = self._can_tile(job)
+            if job.is_tiled:
+                most = min(columns / self._device.cores, _MOST_SHARED_SUMS // job.sums_per_column)
+                job.strip = next((s for s in tiling.tiled_strips if s <= most), FRAGMENT)
+                continue
             transposed = [p for p in products if p.detail.is_transposed]
             # A strip of [K,N] is one cache line wide, so halving it costs more than idle threads.
             wanted = 0.8 * self._device.cores * (1 if transposed else tiling.resident)
@@ -105,13 +120,23 @@ class _Writer:
                 widest = _SIMDGROUPS * gemv_columns(rows, self._device)
                 strips = tuple(s for s in (64, 32, 16, 8) if s <= widest)
             strip = next((s for s in strips if columns >= s * wanted), strips[-1])
-            limits = [THREADS // rows, _MOST_SHARED_SUMS // (rows * sum(map(_layers, products)))]
+            limits = [THREADS // rows, _MOST_SHARED_SUMS // job.sums_per_column]
             limits += [LANES * self._own_columns(p, THREADS) for p in transposed]
             if len(transposed) < len(products) and not is_packed:
                 limits.append(tiling.strips[0])
             while strip > _SIMDGROUPS and (strip > min(limits) or strip >= 2 * job.shape[2]):
                 strip //= 2
             job.strip = strip
+
+    def _can_tile(self, job: _Job) -> bool:
+        """Only 16-bit operands: the matrix units are no faster with float32."""
+        (_, rows, columns), products, dtype = job.shape, job.products, self._x.dtype
+        fits = len(products) * _SIMDGROUPS * rows * FRAGMENT <= _MOST_SHARED_SUMS
+        is_whole = columns % 8 == 0 and products[0].detail.depth % _TILED_STEP == 0
+        is_narrow = dtype.itemsize == 2 and all(
+            p.detail.packing or p.inputs[1].dtype == dtype for p in products
+        )
+        return rows >= self._tiling.tiled_rows and fits and is_whole and is_narrow
 
     def _own_columns(self, product: Node, strip: int) -> int:
         if not product.detail.is_transposed:
@@ -125,14 +150,15 @@ class _Writer:
     def write(self) -> Launch:
         body, jobs = self._body, self._jobs
         preamble = ['#include "lib/gemv.h"']
+        if any(job.is_tiled for job in jobs):
+            preamble.append('#include "lib/gemv_tiles.h"')
         if any(product.detail.packing for job in jobs for product in job.products):
             preamble.append('#include "lib/packed.h"')
         if self._kernel.prologue:
             preamble += self._write_prologue(self._kernel.prologue)
         else:
             body.add(f"device const {self._type}* x_data = {body.pointer(self._x)};")
-        sizes = (job.shape[1] * job.strip * sum(map(_layers, job.products)) for job in jobs)
-        self._sums = body.share("float", max(sizes))
+        self._sums = body.share("float", max(job.strip * job.sums_per_column for job in jobs))
 
         # Threadgroups take several strips each, if they are plenty, to repeat the prologue less.
         plenty = self._device.cores * self._tiling.resident * 4
@@ -187,10 +213,12 @@ class _Writer:
         start, totals = 0, {}
         for product in job.products:
             with body.block(""):
-                self._write_product(product, batch, place, strip, f"{self._sums} + {start}")
-            sizes = f"{_layers(product)}, {rows * strip}"
+                self._write_rows(product, batch)
+                write = self._write_tiled_product if job.is_tiled else self._write_product
+                write(product, batch, place, strip, f"{self._sums} + {start}")
+            sizes = f"{job.layers(product)}, {rows * strip}"
             totals[product.results[0]] = f"strips::total<{sizes}>({self._sums} + {start}, tid)"
-            start += _layers(product) * rows * strip
+            start += job.layers(product) * rows * strip
         body.add(_BARRIER)
 
         column = f"({body.index(place * strip)}) + tid % {strip}u"
@@ -202,15 +230,53 @@ class _Writer:
             position = (batch * rows + row) * columns + body.variable(column, columns)
             store(body, self._kernel, job.members, position, 1)
 
+    def _write_rows(self, product: Node, batch: Index) -> None:
+        body, gemv, (batches, rows, _) = self._body, product.detail, product.results[0].shape
+        start = body.index(batch // (batches // gemv.sets) * (rows * gemv.depth))
+        kind = "SharedRows" if self._kernel.prologue else "DeviceRows"
+        body.add(f"strips::{kind}<{self._type}> x = {{x_data + ({start}), {gemv.depth}}};")
+
+    def _write_tiled_product(
+        self, product: Node, batch: Index, place: Index, strip: int, destination: str
+    ) -> None:
+        body, gemv, (_, rows, columns) = self._body, product.detail, product.results[0].shape
+        own = strip // 4
+        body.add(f"Tile<{self._tiling.height}, {strip}> sums = {{}};")
+        # Columns past the end repeat the last.
+        pack = f"min(({body.index(place * 4)}) + strips::block_column(tid), {columns // own - 1}u)"
+        first = body.variable(pack, columns // own) * own
+        if gemv.packing:
+            self._write_packed_weights(product, batch)
+
+        def write_step(step: str) -> None:
+            start = body.variable(f"({step}) * {_SIMDGROUPS}u + tid / {LANES}u", steps)
+            k = start * _TILED_STEP + body.variable("strips::block_row(tid)", 8) * 8
+            body.add(f"strips::Block<{strip}> block;")
+            with body.block(f"REPEAT(outer, {8 if gemv.is_transposed else own})"):
+                outer = body.variable("uint(outer)", 8 if gemv.is_transposed else own)
+                if gemv.packing:
+                    at = f"int({body.index(first + outer)}), int({body.index(k)})"
+                    body.add(f"Pack<float, 8> line = packed::unpack<float>(w, {at});")
+                    body.add("REPEAT(i, 8) block.element[i][outer] = line.element[i];")
+                else:
+                    with body.lanes(own if gemv.is_transposed else 8) as lane:
+                        down, across = (outer, lane) if gemv.is_transposed else (lane, outer)
+                        weight = body.value(product.inputs[1], (batch, first + across, k + down))
+                        element = f"block.element[{body.index(down)}][{body.index(across)}]"
+                        body.add(f"{element} = {weight.text};")
+            arguments = f"sums, x, block, int({body.index(start * _TILED_STEP)}), tid"
+            body.add(f"strips::multiply<{self._type}, {rows}>({arguments});")
+
+        steps, together = gemv.depth // _TILED_STEP, max(4 * self._tiling.loads // strip, 1)
+        self._write_steps(write_step, steps, together, f"tid / {LANES}u", _SIMDGROUPS)
+        body.add(f"strips::share_tile<{rows}>({destination}, sums, tid);")
+
     def _write_product(
         self, product: Node, batch: Index, place: Index, strip: int, destination: str
     ) -> None:
         body, gemv = self._body, product.detail
-        batches, rows, columns = product.results[0].shape
+        _, rows, columns = product.results[0].shape
         own = self._own_columns(product, strip)
-        start = body.index(batch // (batches // gemv.sets) * (rows * gemv.depth))
-        kind = "SharedRows" if self._kernel.prologue else "DeviceRows"
-        body.add(f"strips::{kind}<{self._type}> x = {{x_data + ({start}), {gemv.depth}}};")
         body.add(f"Sums<{rows * own}> sums = {{}};")
         # Columns past the end repeat the last, which keeps branches out of the loop.
         first = body.index(place * strip)
@@ -228,7 +294,7 @@ class _Writer:
         share = "share_layers" if gemv.is_transposed else "share_columns"
         body.add(f"strips::{share}<{rows}, {own}, {strip}>({destination}, sums, tid);")
 
-    def _write_packed_loop(self, product: Node, batch: Index, own: int) -> None:
+    def _write_packed_weights(self, product: Node, batch: Index) -> None:
         body, gemv, columns = self._body, product.detail, product.results[0].shape[2]
         data, scales, *biases = (body.address(x, (batch, ZERO, ZERO)) for x in product.inputs[1:])
         scale_type = scalar.storage_type(product.inputs[2].dtype)
@@ -237,7 +303,11 @@ class _Writer:
         body.add(
             f"packed::Weights<packed::Format<{format}>> w = {{{', '.join(map(str, fields))}}};"
         )
-        run, rows = gemv_run(gemv.packing, gemv.depth, self._device), product.results[0].shape[1]
+
+    def _write_packed_loop(self, product: Node, batch: Index, own: int) -> None:
+        body, gemv, (_, rows, columns) = self._body, product.detail, product.results[0].shape
+        self._write_packed_weights(product, batch)
+        run = gemv_run(gemv.packing, gemv.depth, self._device)
         own_rows = f"window(w, min(column, {columns - 1}u), 0)"
         body.add(
             f"packed::dot<{self._type}, {rows}, {own}, {run}>(sums, x, {own_rows}, tid % {LANES}u);"
@@ -253,9 +323,7 @@ class _Writer:
             width = pack_width(sources_of([weights], self._roots), depth)
         else:
             width = math.gcd(ceil_div(depth, layers), depth, min(self._tiling.loads, 8))
-        steps, rest = divmod(depth // width, layers)
         together = max(self._tiling.loads // (own if pack is None else width), 1)
-        together = ceil_div(steps, ceil_div(steps, together)) if steps else 1
 
         def write_step(step: str) -> None:
             k = body.variable(f"({step}) * {layers}u + {layer}", depth // width) * width
@@ -278,6 +346,14 @@ class _Writer:
             product = f"xs[row].element[{term}] * {weight.text}"
             body.add(f"REPEAT(row, {rows}) sums.element[row * {own} + {column}] += {product};")
 
+        self._write_steps(write_step, depth // width, together, layer, layers)
+
+    def _write_steps(
+        self, write_step: Callable[[str], None], count: int, together: int, layer: str, layers: int
+    ) -> None:
+        """The layers take `count` steps in turn, with up to `together` of them unrolled."""
+        body, (steps, rest) = self._body, divmod(count, layers)
+        together = ceil_div(steps, ceil_div(steps, together)) if steps else 1
         rounds, last = divmod(steps, together)
         if rounds:
             with (
