@@ -75,12 +75,14 @@ struct GroupIndex {
   int group;
 };
 
-// For a grid with one threadgroup per chunk group. Heads vary fastest, as they do in memory.
+// For a grid with one threadgroup per chunk group of HEADS heads, of which this gives the first.
+// Heads vary fastest, as they do in memory.
+template <int HEADS = 1>
 METAL_FUNC GroupIndex group_at(Shape shape, uint index) {
-  uint heads = shape.heads, groups = ceil_div(shape.length, GROUP_TOKENS);
-  uint row = index / heads / groups;
-  return {{shape, long(row) * heads + index % heads, long(row), int(index % heads)},
-          int(index / heads % groups)};
+  uint across = uint(shape.heads) / HEADS, groups = ceil_div(shape.length, GROUP_TOKENS);
+  long row = long(index / across / groups);
+  int number = int(index % across) * HEADS;
+  return {{shape, row * shape.heads + number, row, number}, int(index / across % groups)};
 }
 
 // The element of a ChunkTile that has these slots among Rows and Columns.

@@ -3,7 +3,7 @@
 // delta_rule.h has the formulas.
 //
 // Constants: T, Gate and Beta (the types of q, g and beta); KEY_TILES, PER_CHANNEL and ALIGNED (see
-// chunk.h); DELTA.
+// chunk.h); DELTA; HEADS (how many value heads of one key head a simdgroup takes, to share q·k).
 #include "recurrence/delta_rule.h"
 
 using namespace delta_rule;
@@ -41,10 +41,8 @@ METAL_FUNC float of_token(thread const Rows& values, int slot, int row) {
   return simd_shuffle(values.element[slot], lane_of(row, 0));
 }
 
-// Gated DeltaNet: Aqk = Q Kᵀ ∘ Γ and Akk = K Kᵀ ∘ Γ. The scans apply the decays of q and k.
-METAL_FUNC void scalar_gate_scores(thread Scores& scores, Workspace workspace, Keys q, Keys k,
-                                   int chunk, thread const Rows& valid, thread const Rows& gates,
-                                   uint lane) {
+METAL_FUNC void undecayed_scores(thread Scores& scores, Keys q, Keys k, int chunk,
+                                 thread const Rows& valid, uint lane) {
   REPEAT(pair, ceil_div(KEY_TILES, 2)) {
     ChunkTile queries[2], keys[2];
     load_key_tiles<2>(queries, q, chunk, 2 * pair, valid, lane);
@@ -55,6 +53,11 @@ METAL_FUNC void scalar_gate_scores(thread Scores& scores, Workspace workspace, K
       add_scores(scores.kk, scores.qk, queries[i], keys[i], lane);
     }
   }
+}
+
+// Gated DeltaNet: Aqk = Q Kᵀ ∘ Γ and Akk = K Kᵀ ∘ Γ. The scans apply the decays of q and k.
+METAL_FUNC void apply_scalar_gates(thread Scores& scores, Workspace workspace,
+                                   thread const Rows& gates, uint lane) {
   ChunkTile gamma = decay_mask(gates, lane);
   mul(scores.kk, gamma);
   mul(scores.qk, gamma);
@@ -167,57 +170,10 @@ METAL_FUNC void ut_transform(Workspace workspace, threadgroup SharedScores& a_kk
   }
 }
 
-[[kernel, max_total_threads_per_threadgroup(BOUND(GROUP_CHUNKS * LANES))]] void delta_rule_prepare(
-    device const T* q,
-    device const T* k,
-    device const Gate* g,
-    device const Beta* beta,
-    device const Span* documents,
-    device const Span* extents,
-    device float* workspaces,
-    device T* q_from_start,
-    device T* k_from_start,
-    device T* k_to_end,
-    constant Shape& shape,
-    constant float& scale,
-    constant bool& packed,
-    constant bool& l2norm,
-    constant bool& for_backward,
-    constant uint& first_group,
-    uint group [[threadgroup_position_in_grid]],
-    uint simdgroup [[simdgroup_index_in_threadgroup]],
-    uint lane [[thread_index_in_simdgroup]]) {
-  threadgroup SharedScores a_kk[GROUP_CHUNKS];
-  GroupIndex index = group_at(shape, first_group + group);
-  Head head = index.head;
-  int chunk = index.group * GROUP_CHUNKS + simdgroup;
-  if (chunk >= chunk_count(head)) return;
-
-  Workspace workspace = Layout::workspace_of(workspaces, head, chunk);
-  Keys queries = keys_of<ALIGNED>(q, head), keys = keys_of<ALIGNED>(k, head);
-  Matrix<const Gate, ALIGNED> channel_gates = tokens_of<ALIGNED>(g, head, shape.key_width);
-
-  Rows valid, gates, betas;
-  EACH(slot, valid) {
-    int t = chunk * CHUNK + slot_row(slot, lane);
-    Token token = token_at(head, t, packed, documents, extents);
-    float gate = token.valid && !PER_CHANNEL ? float(g[scalar_index(head, t)]) : 0.0f;
-    valid.element[slot] = token.valid ? 1.0f : 0.0f;
-    gates.element[slot] = token.resets ? FORGET : log2_gate(gate);
-    betas.element[slot] = DELTA && token.valid ? float(beta[scalar_index(head, t)]) : 0.0f;
-  }
-
-  Scores scores = {};
-  if (PER_CHANNEL) {
-    Decayed out = {tokens_of<ALIGNED>(q_from_start, head, shape.key_width),
-                   tokens_of<ALIGNED>(k_from_start, head, shape.key_width),
-                   tokens_of<ALIGNED>(k_to_end, head, shape.key_width)};
-    channel_gate_scores(scores, workspace, out, queries, keys, channel_gates, chunk, valid, gates,
-                        lane);
-  } else {
-    scalar_gate_scores(scores, workspace, queries, keys, chunk, valid, gates, lane);
-  }
-
+// Scales and masks the scores, and stores them with the rest of the workspace.
+METAL_FUNC void finish(Workspace workspace, threadgroup SharedScores& a_kk, Scores scores, Rows valid,
+                       Rows gates, Rows betas, float scale, bool l2norm, bool for_backward,
+                       uint lane) {
   // Scaling the scores, instead of q and k, keeps those from being rounded again.
   Rows q_scales = scales_for(scores.q_squares, valid, scale, DELTA && l2norm);
   Rows k_scales = scales_for(scores.k_squares, valid, 1.0f, DELTA && l2norm);
@@ -248,7 +204,68 @@ METAL_FUNC void ut_transform(Workspace workspace, threadgroup SharedScores& a_kk
     store(window(workspace, Layout::matrix_row(AKK), 0), scores.kk, lane);
   }
 
-  store(a_kk[simdgroup], 0, 0, scores.kk, lane);
+  store(a_kk, 0, 0, scores.kk, lane);
   simdgroup_barrier(mem_flags::mem_threadgroup);
-  ut_transform(workspace, a_kk[simdgroup], betas, for_backward, lane);
+  ut_transform(workspace, a_kk, betas, for_backward, lane);
+}
+
+[[kernel, max_total_threads_per_threadgroup(BOUND(GROUP_CHUNKS * LANES))]] void delta_rule_prepare(
+    device const T* q,
+    device const T* k,
+    device const Gate* g,
+    device const Beta* beta,
+    device const Span* documents,
+    device const Span* extents,
+    device float* workspaces,
+    device T* q_from_start,
+    device T* k_from_start,
+    device T* k_to_end,
+    constant Shape& shape,
+    constant float& scale,
+    constant bool& packed,
+    constant bool& l2norm,
+    constant bool& for_backward,
+    constant uint& first_group,
+    uint group [[threadgroup_position_in_grid]],
+    uint simdgroup [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
+  threadgroup SharedScores a_kk[GROUP_CHUNKS];
+  GroupIndex index = group_at<HEADS>(shape, first_group + group);
+  Head head = index.head;
+  int chunk = index.group * GROUP_CHUNKS + simdgroup;
+  if (chunk >= chunk_count(head)) return;
+
+  Rows valid, gates[HEADS], betas[HEADS];
+  EACH(slot, valid) {
+    int t = chunk * CHUNK + slot_row(slot, lane);
+    Token token = token_at(head, t, packed, documents, extents);
+    valid.element[slot] = token.valid ? 1.0f : 0.0f;
+    REPEAT(h, HEADS) {
+      float gate = token.valid && !PER_CHANNEL ? float(g[scalar_index(head, t) + h]) : 0.0f;
+      gates[h].element[slot] = token.resets ? FORGET : log2_gate(gate);
+      betas[h].element[slot] = DELTA && token.valid ? float(beta[scalar_index(head, t) + h]) : 0.0f;
+    }
+  }
+
+  Keys queries = keys_of<ALIGNED>(q, head), keys = keys_of<ALIGNED>(k, head);
+  Scores shared = {};
+  if (!PER_CHANNEL) undecayed_scores(shared, queries, keys, chunk, valid, lane);
+  REPEAT(h, HEADS) {
+    Workspace workspace = Layout::workspace_of(workspaces, head, chunk);
+    Scores scores = shared;
+    if (PER_CHANNEL) {
+      Decayed out = {tokens_of<ALIGNED>(q_from_start, head, shape.key_width),
+                     tokens_of<ALIGNED>(k_from_start, head, shape.key_width),
+                     tokens_of<ALIGNED>(k_to_end, head, shape.key_width)};
+      channel_gate_scores(scores, workspace, out, queries, keys,
+                          tokens_of<ALIGNED>(g, head, shape.key_width), chunk, valid, gates[h], lane);
+    } else {
+      apply_scalar_gates(scores, workspace, gates[h], lane);
+    }
+    if (DELTA && h > 0) simdgroup_barrier(mem_flags::mem_threadgroup);
+    finish(workspace, a_kk[simdgroup], scores, valid, gates[h], betas[h], scale, l2norm,
+           for_backward, lane);
+    ++head.index;
+    ++head.number;
+  }
 }

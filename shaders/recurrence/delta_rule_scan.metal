@@ -90,7 +90,7 @@ METAL_FUNC void load_ahead(thread Loader& loader, thread Prefetcher& prefetcher,
   StateTile state = {};
   start_state<PASS, PAIRED>(state, job, segments, initial_state, has_state, summaries, lane);
   // A row of only padding returns its state bit for bit, which adding zeros would not do.
-  bool is_empty = PASS != FIRST_PASS && PACKED && extents[head.row].end == 0;
+  bool is_empty = PACKED && extents[head.row].end == 0;
   if (is_empty && job.turn == 0) store_state<PAIRED>(final_state, head, value_tile, state, lane);
 
   Prefetcher prefetcher;
@@ -99,7 +99,7 @@ METAL_FUNC void load_ahead(thread Loader& loader, thread Prefetcher& prefetcher,
   if (job.chunks > 0) loader.load_ahead(pending, stages, 0, tid);
   for (int step = 0; step < job.chunks; ++step) {
     int chunk = job.first_chunk + step;
-    if (SAVES && chunk % GROUP_CHUNKS == 0) {
+    if (SAVES && job.is_final && chunk % GROUP_CHUNKS == 0) {
       save_state(saved_states, head, chunk / GROUP_CHUNKS, false, value_tile, state, lane);
     }
     ChunkTile values, o, v_err = {};
@@ -126,7 +126,7 @@ METAL_FUNC void load_ahead(thread Loader& loader, thread Prefetcher& prefetcher,
     if (!LOADS_EARLY || !DELTA) load_ahead(loader, prefetcher, pending, stages, step + 1, tid);
 
     // The inter-chunk part of the output: O = ←Q S
-    if (PASS != FIRST_PASS) {
+    if (job.is_final) {
       read_state<T>(o, state, loader.operand(staged, Q_FROM_START, tid), scales.q_from_start, lane);
     }
 
@@ -134,8 +134,8 @@ METAL_FUNC void load_ahead(thread Loader& loader, thread Prefetcher& prefetcher,
     decay_state<Layout>(state, staged.workspace, lane);
     update_state<Precise>(state, v_new, loader.operand(staged, K_TO_END, tid), scales.k_to_end,
                           lane);
+    if (!job.is_final) continue;
     if (SAVES) save_chunk(saved_v_err, head, chunk, value_tile, v_err, lane);
-    if (PASS == FIRST_PASS) continue;
 
     // The intra-chunk part: O += Aqk V_new
     FragmentB<Precise> a_qk;
@@ -234,9 +234,9 @@ METAL_FUNC void load_ahead(thread Loader& loader, thread Prefetcher& prefetcher,
     }
 
     if (PACKED) mask_columns(d_values, scales.valid);
-    if (PASS != FIRST_PASS && needs_v) store_values<PAIRED>(d_v_rows, d_values.element, lane);
+    if (job.is_final && needs_v) store_values<PAIRED>(d_v_rows, d_values.element, lane);
     d_v_rows = window(d_v_rows, -CHUNK, 0);
-    if (SAVES) {
+    if (SAVES && job.is_final) {
       save_chunk(saved_d_out, head, chunk, value_tile, d_o, lane);
       if (DELTA) save_chunk(saved_d_v_beta, head, chunk, value_tile, d_v_beta, lane);
       if (chunk % GROUP_CHUNKS == 0) {

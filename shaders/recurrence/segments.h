@@ -3,7 +3,8 @@
 // A segment maps its first state to its last as S' = M S + B. A first pass finds B by scanning from
 // zero, and M by scanning from the identity with no values. `join_segments` chains those maps, and a
 // second pass then scans each segment from its true state. The state's gradient goes the same way,
-// from the last segment to the first. Segments are counted in turns, in the order of the scan.
+// from the last segment to the first. Segments are counted in turns, in the order of the scan. The
+// first turn's state is known, so the first pass finishes that turn.
 #pragma once
 
 #include "recurrence/state.h"
@@ -28,21 +29,24 @@ struct Job {
   bool is_last_turn;
   // Whether its tile is one of M.
   bool finds_map;
+  // Whether its state is the true one, so that it writes results.
+  bool is_final;
 };
 
 template <int PASS, int KEYS, int SIMDGROUPS>
 METAL_FUNC Job job_at(Shape shape, Segments segments, bool reverse, uint group, uint simdgroup) {
   uint value_groups = ceil_div(shape.value_width, SIMDGROUPS * FRAGMENT);
   uint groups = value_groups + (PASS == FIRST_PASS ? ceil_div(KEYS, SIMDGROUPS * FRAGMENT) : 0);
-  uint turns = PASS == WHOLE_ROW ? 1 : segments.count - (PASS == FIRST_PASS ? 1 : 0);
+  uint turns = PASS == WHOLE_ROW ? 1 : segments.count - 1;
   Head head = head_at(shape, group / groups / turns);
-  int turn = int(group / groups % turns);
+  int turn = int(group / groups % turns) + (PASS == SECOND_PASS ? 1 : 0);
   bool finds_map = PASS == FIRST_PASS && group % groups >= value_groups;
   int tile = int((group % groups - (finds_map ? value_groups : 0)) * SIMDGROUPS + simdgroup);
-  if (PASS == WHOLE_ROW) return {head, tile, 0, chunk_count(head), 0, true, false};
+  if (PASS == WHOLE_ROW) return {head, tile, 0, chunk_count(head), 0, true, false, true};
   int first = (reverse ? segments.count - 1 - turn : turn) * segments.chunks;
   int chunks = min(segments.chunks, chunk_count(head) - first);
-  return {head, tile, first, chunks, turn, turn == segments.count - 1, finds_map};
+  bool is_final = PASS == SECOND_PASS || turn == 0;
+  return {head, tile, first, chunks, turn, turn == segments.count - 1, finds_map, is_final};
 }
 
 // Stands for a turn's B, which is [K, V], or for its M, which is [K, KEYS], among those of all heads.

@@ -44,7 +44,7 @@ def test_documents_and_padding_across_segments(target):
 
 
 def test_linear_attention(target):
-    assert_split_and_right(gla.case(jnp.float16, 2, 260, 1, 1, 16, 40, **SLOW), target)
+    assert_split_and_right(gla.case(jnp.float16, 2, 310, 1, 1, 16, 40, **SLOW), target)
 
 
 def test_a_row_of_padding_keeps_its_state_bit_for_bit(target):
@@ -56,7 +56,7 @@ def test_a_row_of_padding_keeps_its_state_bit_for_bit(target):
 
 @pytest.mark.parametrize(
     ("device", "groups", "count"),
-    [(NVIDIA, 32, 4), (NVIDIA, 64, 1), (APPLE, 16, 6), (APPLE, 32, 1)],
+    [(NVIDIA, 32, 5), (NVIDIA, 64, 1), (APPLE, 16, 7), (APPLE, 32, 1)],
 )
 def test_only_few_heads_are_split(device, groups, count):
     assert segments.split_rows(device, groups, 1024).count == count

@@ -46,7 +46,9 @@ class _Tiling:
 
 _TILINGS = TileTable(
     simdgroup=_Tiling((64, 32), (32, 16, 8), 32, 4, 3, tiled_rows=4, height=8, tiled_strips=(16,)),
-    nvidia=_Tiling((64, 32, 16), (32, 16, 8), 64, 16, 2, tiled_rows=3, height=16, tiled_strips=(32, 16)),
+    nvidia=_Tiling(
+        (64, 32, 16), (32, 16, 8), 64, 16, 2, tiled_rows=3, height=16, tiled_strips=(32, 16)
+    ),
 )
 
 

@@ -26,6 +26,8 @@ RECURRENT_LENGTH = 8
 _SIMDGROUPS = 4
 # How many threadgroups of the recurrent kernel keep memory busy, if their states fit in a core.
 _RESIDENT_RECURRENCES = 3
+# With scalar gates, the value heads of a key head share their scores before the decays.
+_MOST_SHARING_HEADS = 8
 _DECAYED = ("q_from_start", "k_from_start", "k_to_end")
 # The inputs whose gradients need the saved chunk states, and not just the reverse scan.
 _NEED_STATES = ("q", "k", "g", "beta")
@@ -143,12 +145,13 @@ class _Kernels:
         if self.per_channel:
             names = _DECAYED if self.is_delta else _DECAYED[::2]
             prepared |= {name: allocate(self.repeated_shape, self.q.dtype) for name in names}
+        heads = 1 if self.per_channel else math.gcd(self.heads_per_key, _MOST_SHARING_HEADS)
         self.plan.launch(
-            self._shader("prepare", **self.gate_types),
+            self._shader("prepare", HEADS=heads, **self.gate_types),
             "delta_rule_prepare",
-            groups=self.all_heads * self.chunk_groups,
+            groups=self.all_heads // heads * self.chunk_groups,
             threads=GROUP_CHUNKS * LANES,
-            flops=self._flops((8 if self.per_channel else 2) * self.key_tiles),
+            flops=self._flops((8 if self.per_channel else 2) * self.key_tiles) // heads,
             resident_groups=self.schedule.resident_prepares if self.q.dtype.itemsize == 2 else 1,
             for_backward=for_backward,
             **self._token_arguments(documents, extents),
@@ -175,7 +178,7 @@ class _Kernels:
                 PAIRED=self.value_width % 2 == 0,
                 PACKED=self.segment_ids is not None,
                 OVERLAP=self.schedule.overlap,
-                SAVES=saves and scan_pass != Pass.FIRST,
+                SAVES=saves,
                 PASS=scan_pass.value,
             )
             self.plan.launch(
@@ -192,13 +195,15 @@ class _Kernels:
                 **arguments,
             )
 
-        if summaries and maps:
-            both = groups + heads * ceil_div(self.key_tiles, simdgroups)
-            flops = self._flops((products - self.key_tiles) * (self.value_tiles + self.key_tiles))
-            launch(Pass.FIRST, both * turns, flops * turns // segments.count)
-            join_segments(self.plan, summaries, maps)
-        flops = self._flops(products * self.value_tiles)
-        launch(Pass.SECOND if turns else Pass.WHOLE_ROW, groups * segments.count, flops)
+        final = self._flops(products * self.value_tiles) // segments.count
+        if not (summaries and maps):
+            launch(Pass.WHOLE_ROW, groups, final)
+            return
+        both = groups + heads * ceil_div(self.key_tiles, simdgroups)
+        summary = self._flops((products - self.key_tiles) * (self.value_tiles + self.key_tiles))
+        launch(Pass.FIRST, both * turns, final + summary * (turns - 1) // segments.count)
+        join_segments(self.plan, summaries, maps)
+        launch(Pass.SECOND, groups * turns, final * turns)
 
     def gradients(self, saved: dict[str, Any], d_saved: dict[str, Any], out: Gradients) -> None:
         unfinished = self.l2norm_qk or self.heads_per_key > 1

@@ -13,7 +13,7 @@ GROUP_CHUNKS = 4
 # The threadgroups of a scan that keep a core busy.
 RESIDENT_SCANS = TileTable(simdgroup=3, nvidia=1)
 # Splitting more than doubles the work, so it takes this many segments to gain.
-_FEWEST_SEGMENTS, _MOST_SEGMENTS = 4, 32
+_FEWEST_SEGMENTS, _MOST_SEGMENTS = 5, 32
 # A shorter segment would spend more on joining than it saves.
 SHORTEST_SEGMENT = TileTable(simdgroup=16, nvidia=32)
 _JOINED_COLUMNS = 8
@@ -31,7 +31,8 @@ class Segments(NamedTuple):
 def split_rows(device: Device, groups: int, chunks: int) -> Segments:
     """For a scan of whole rows that would have this many threadgroups."""
     room = device.cores * RESIDENT_SCANS[device] // max(groups, 1)
-    count = min(room, chunks // SHORTEST_SEGMENT[device], _MOST_SEGMENTS)
+    # Each pass leaves out one segment.
+    count = min(room + 1, chunks // SHORTEST_SEGMENT[device], _MOST_SEGMENTS)
     if count < _FEWEST_SEGMENTS:
         return Segments(1, chunks)
     each = round_up(ceil_div(chunks, count), GROUP_CHUNKS)
