@@ -38,14 +38,12 @@ def calls_in(function: Callable[..., Any], *arguments: Any) -> Iterator[Recorded
     """Runs the function an equation at a time, to see what each Program is given."""
     graph = flatten(jax.make_jaxpr(function)(*arguments), "cpu")
     values = dict(zip(graph.inputs, jax.tree.leaves(arguments), strict=True)) | graph.constants
-    for node in graph.nodes:
-        primitive, inputs = node.equation.primitive, [values[value] for value in node.inputs]
+    for node in graph.equations:
+        inputs = [values[value] for value in node.inputs]
         if node.program:
             outputs = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in node.outputs]
             yield RecordedCall(node.program, list(map(jnp.asarray, inputs)), outputs)
-        results = primitive.bind(*inputs, **primitive.get_bind_params(node.params))
-        results = results if primitive.multiple_results else [results]
-        values.update(zip(node.outputs, results, strict=True))
+        values |= node.bind(inputs)
 
 
 def case_calls(case: Case, target: Target) -> Iterator[RecordedCall]:

@@ -31,7 +31,9 @@ ffi::Error to_error(const std::exception& failure) {
   }
   bool is_system = dynamic_cast<const std::system_error*>(&failure);
   std::string prefix = is_system ? "jax-metal-ops: cannot start a thread: " : "jax-metal-ops: ";
-  return ffi::Error::Internal(prefix + failure.what());
+  auto code = dynamic_cast<const OutOfMemory*>(&failure) ? ffi::ErrorCode::kResourceExhausted
+                                                         : ffi::ErrorCode::kInternal;
+  return ffi::Error(code, prefix + failure.what());
 }
 
 template <bool OnStream>
@@ -140,7 +142,7 @@ ffi::Error execute_on_stream(Loaded<true>* loaded, ffi::RemainingArgs args, ffi:
   return execute(*loaded, args, rets, stream, [&](uint64_t size) {
     // XLA refuses to promise more alignment than this.
     if (auto memory = scratch.Allocate(size, 16)) return static_cast<char*>(*memory);
-    throw std::runtime_error("out of GPU memory for " + std::to_string(size) + " bytes of scratch");
+    throw OutOfMemory("out of GPU memory for " + std::to_string(size) + " bytes of scratch");
   });
 }
 

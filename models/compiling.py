@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jax_metal_ops._promotion import standard_promotion
-from jax_metal_ops._sizes import round_up
+from jax_metal_ops._sizes import next_power_of_two, round_up
 from jax_metal_ops.fusion.fuse import fused
 from jax_metal_ops.runtime.choice import implementation_in_use
 
@@ -29,4 +29,4 @@ def compile_step(step: Callable[..., Any], donate_argnums: tuple[int, ...] = ())
 
 def compiled_size(size: int, step: int) -> int:
     """Up to a power of two or, past `step`, to a multiple of it: few shapes are compiled."""
-    return 1 << (size - 1).bit_length() if size <= step else round_up(size, step)
+    return next_power_of_two(size) if size <= step else round_up(size, step)

@@ -17,7 +17,7 @@ from jax_metal_ops.models.layer import Layer, States
 from jax_metal_ops.models.remat import remat as recomputed
 from jax_metal_ops.models.state import Cache, rewindable_cache
 from jax_metal_ops.models.targets import NO_TARGET
-from jax_metal_ops.nn.mixers.base import Mixer, zero_padding
+from jax_metal_ops.nn.mixers.base import Mixer
 from jax_metal_ops.nn.mixers.blocks import Blocks, copies
 from jax_metal_ops.nn.mixers.context import Context
 from jax_metal_ops.nn.mixers.slots import map_slots
@@ -27,6 +27,7 @@ from jax_metal_ops.nn.rounding import scaled
 from jax_metal_ops.nn.settings import Settings
 from jax_metal_ops.nn.weights import modules_of, set_weight_format
 from jax_metal_ops.ops.cross_entropy.api import REDUCTIONS
+from jax_metal_ops.ops.documents.reference import zero_padding
 
 
 class HybridLM(nnx.Module):
@@ -346,3 +347,10 @@ def set_formats(model: HybridLM, config: HybridConfig) -> None:
     set_weight_format(model, config.quantize_weights)
     for mixer in modules_of(model, SoftmaxMixer).values():
         mixer.quantize_kv, mixer.quantize_qk = config.quantize_kv, config.quantize_qk
+
+
+def check_model(caller: str, model: HybridLM) -> Settings:
+    check = Settings(caller)
+    if not isinstance(model, HybridLM):
+        check.refuse("model", "be a HybridLM", type(model).__name__, TypeError)
+    return check

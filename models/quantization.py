@@ -4,10 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jax_metal_ops.models.model import HybridLM, set_formats
+from jax_metal_ops.models.model import HybridLM, check_model, set_formats
 from jax_metal_ops.nn.lora import Adapted
 from jax_metal_ops.nn.quantization import FORMATS
-from jax_metal_ops.nn.settings import Settings
 from jax_metal_ops.nn.weights import FakeQuantized, modules_of
 
 
@@ -19,7 +18,7 @@ def set_quantization(
     An option that is left out is switched off. No stored weight changes. Caches made before this
     call no longer fit the model.
     """
-    check = _checked("set_quantization", model)
+    check = check_model("set_quantization", model)
     formats = {"quantize_weights": weights, "quantize_kv": kv, "quantize_qk": qk}
     for option, format in formats.items():
         check.one_of(option.removeprefix("quantize_"), format, (None, *FORMATS[option]))
@@ -32,7 +31,7 @@ def round_weights(model: HybridLM) -> None:
     The results stay the same, without the cost of rounding in every call. The unrounded weights,
     which further training would want, are gone.
     """
-    _checked("round_weights", model)
+    check_model("round_weights", model)
     if model.config.quantize_weights is None:
         raise ValueError("round_weights: quantize_weights is off; call set_quantization first")
     if any(layer.fake_quantized_kernels() for layer in modules_of(model, Adapted).values()):
@@ -47,10 +46,3 @@ def change_formats(model: HybridLM, formats: Mapping[str, Any]) -> None:
     config = dataclasses.replace(model.config, **formats)
     set_formats(model, config)
     model.config = config
-
-
-def _checked(caller: str, model: HybridLM) -> Settings:
-    check = Settings(caller)
-    if not isinstance(model, HybridLM):
-        check.refuse("model", "be a HybridLM", type(model).__name__, TypeError)
-    return check

@@ -102,7 +102,7 @@ class Cache:
         return jax.tree.map(lambda x, y: x.at[rows].set(y, mode="drop"), self.committed(), new)
 
     def snapshot(self, row: int) -> "Cache":
-        """A copy of one row with no spare room, for a prefix cache to keep and `put` back later.
+        """A copy of one row with no spare room, to keep and `put` back later.
 
         Its shape depends on the row's length, so it cannot be made under `jit`.
         """

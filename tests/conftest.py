@@ -107,3 +107,9 @@ def tiling(request):
 @pytest.fixture(params=["float32", "bfloat16", "float16"])
 def dtype(request):
     return jax.numpy.dtype(request.param)
+
+
+@pytest.fixture
+def on_xla():
+    with jmo.default_implementation("xla"):
+        yield

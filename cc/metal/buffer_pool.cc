@@ -1,5 +1,7 @@
 #include "metal/buffer_pool.h"
 
+#include "../executor.h"
+
 #include <iterator>
 #include <stdexcept>
 
@@ -43,7 +45,7 @@ Owned<MTL::Buffer> BufferPool::allocate(uint64_t size, const char* purpose) {
   if (buffer) return buffer;
   drop_idle();
   buffer = new_buffer(device_, size);
-  if (!buffer) throw std::runtime_error("out of GPU memory for " + wanted);
+  if (!buffer) throw OutOfMemory("out of GPU memory for " + wanted);
   return buffer;
 }
 

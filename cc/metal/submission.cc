@@ -80,6 +80,7 @@ void Submission::throw_failure(const Batch& batch) {
   auto says = [&](const char* words) { return reason.find(words) != std::string::npos; };
   auto is = [&](NS::Integer code) { return error && error->code() == code; };
 
+  // Metal makes a command buffer's memory resident only when it runs, so that too can run out.
   if (is(MTL::CommandBufferErrorOutOfMemory) || says("Insufficient Memory")) {
     throw OutOfMemory("out of GPU memory " + text + ". Use a smaller batch or model");
   }

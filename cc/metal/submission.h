@@ -11,15 +11,10 @@
 #include <stdexcept>
 #include <string_view>
 
-#include "../program.h"
+#include "../executor.h"
 #include "metal/device.h"
 
 namespace jmo::metal {
-
-// Metal makes a command buffer's memory resident only when it runs, so that too can run out.
-struct OutOfMemory : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 // It must not outlive the autorelease pool, which owns its command buffers and encoders.
 class Submission {

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
-from jax_metal_ops.cli._sample import for_terminal
+from jax_metal_ops.cli._terminal import for_terminal
 from jax_metal_ops.models import Tokenizer
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from jax_metal_ops import files
-from jax_metal_ops.cli._training import add_number, add_objective_flag, real_number
-from jax_metal_ops.cli.usage import UsageError, positive_int
+from jax_metal_ops.cli._training import add_objective_flag
+from jax_metal_ops.cli.usage import UsageError, add_number, positive_int, real_number
 from jax_metal_ops.models.training import dpo, grpo
 from jax_metal_ops.models.training.finetuning import OBJECTIVES, OWN_OPTIONS
 from jax_metal_ops.models.training.rewards import described_failure

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from jax_metal_ops import files
-from jax_metal_ops.cli._sample import for_terminal
-from jax_metal_ops.cli._training import add_number
+from jax_metal_ops.cli._terminal import for_terminal
 from jax_metal_ops.cli.usage import (
     UsageError,
     add_implementation_flag,
     add_model_flags,
+    add_number,
     positive_int,
 )
 from jax_metal_ops.models.data.packing import OVERLONG

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from jax_metal_ops.cli._training import show
+from jax_metal_ops.cli._terminal import show
 from jax_metal_ops.models.config import HybridConfig
 from jax_metal_ops.nn.quantization import FORMATS, formats_of
 

@@ -1,14 +1,8 @@
 """A sample of what a byte-level model writes."""
 
-import unicodedata
-
 from jax_metal_ops.models import HybridLM, generate
 
 _TEMPERATURE = 0.7
-# Controls, formats (which include direction overrides), surrogates, and line separators.
-_UNSAFE_CATEGORIES = {"Cc", "Cf", "Cs", "Zl", "Zp"}
-# The two joiners are part of spelling in Persian, in Indic scripts and in emoji.
-_SAFE_CHARACTERS = "\n\t\u200c\u200d"
 
 
 def sample_bytes(model: HybridLM, first: int, length: int, context: int, seed: int) -> bytes:
@@ -26,15 +20,3 @@ def sample_bytes(model: HybridLM, first: int, length: int, context: int, seed: i
         new = generate(model, [prompt], count, _TEMPERATURE, seed=own_seed, max_length=context)
         text += new[0].tolist()
     return bytes(text[1:])
-
-
-def for_terminal(text: str, encoding: str) -> str:
-    """Replaces whatever a terminal would obey, or could not print in `encoding`."""
-    shown = "".join(
-        "\ufffd"
-        if unicodedata.category(character) in _UNSAFE_CATEGORIES
-        and character not in _SAFE_CHARACTERS
-        else character
-        for character in text
-    )
-    return shown.encode(encoding, "replace").decode(encoding)

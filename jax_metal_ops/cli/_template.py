@@ -1,4 +1,4 @@
-"""The chat template flags of `generate`, `finetune` and `evaluate`, which give the same ids."""
+"""The chat template flags, which give the same ids in every command."""
 
 import argparse
 import json

@@ -1,52 +1,25 @@
-"""What `train`, `finetune` and `evaluate` share: flags, devices, progress and errors."""
+"""The flags that `train` and `finetune` share: the loop's, and those for several devices."""
 
 import argparse
-import contextlib
-import json
-import os
 import re
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, TextIO
+from collections.abc import Sequence
+from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
-from tqdm import tqdm
 
 from jax_metal_ops import files
-from jax_metal_ops.cli._sample import for_terminal
-from jax_metal_ops.cli.usage import UsageError, positive_int, resolve_implementation
-from jax_metal_ops.models.training.history import StepReport
-from jax_metal_ops.models.training.processes import is_leader
-from jax_metal_ops.models.training.run_folder import RunFolder
+from jax_metal_ops.cli.usage import (
+    UsageError,
+    add_number,
+    positive_int,
+    real_number,
+    whole_number,
+)
 from jax_metal_ops.models.training.text_objectives import OBJECTIVES
-from jax_metal_ops.runtime.choice import default_implementation, implementation_in_use
-from jax_metal_ops.testing.compare import device_for
 
-_SUMMARY, _PLOT = "summary.json", "loss.png"
 _SCHEDULE = ("batch_size", "accumulation", "learning_rate", "warmup_steps", "weight_decay", "seed")
 _LOOP_OPTIONS = (*_SCHEDULE, "validate_every", "checkpoint_every")
-
-
-def whole_number(text: str) -> int:
-    if not text.isdecimal() or int(text) >= 2**32:
-        raise argparse.ArgumentTypeError(f"expected a whole number below 2^32, got {text!r}")
-    return int(text)
-
-
-def real_number(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= float(text) <= float(np.finfo(np.float32).max):
-            return float(text)
-    raise argparse.ArgumentTypeError(f"expected a finite number, 0 or more, got {text!r}")
-
-
-def add_number(group: Any, flag: str, kind: Any, default: Any, about: str) -> None:
-    shown = "" if default is None else " (default: %(default)s)"
-    metavar = "X" if kind is real_number else "N"
-    group.add_argument(flag, type=kind, default=default, metavar=metavar, help=about + shown)
 
 
 def add_objective_flag(group: Any, default: str, choices: Sequence[str] = OBJECTIVES) -> None:
@@ -136,152 +109,3 @@ def mesh_options(arguments: argparse.Namespace, device: Any) -> dict[str, Any]:
         raise UsageError("--shard-weights needs several devices: give --devices or --coordinator")
     mesh = Mesh(present[:count], ("devices",)) if count > 1 else None
     return {"mesh": mesh, "shard_weights": arguments.shard_weights}
-
-
-def choose_device(arguments: argparse.Namespace) -> tuple[str, Any]:
-    """The implementation that the flags ask for, and the device that it runs on."""
-    implementation = resolve_implementation(arguments.implementation)
-    return implementation, device_for(implementation) or jax.local_devices()[0]
-
-
-@contextlib.contextmanager
-def running_on(device: Any, implementation_flag: str | None) -> Iterator[None]:
-    """Also turns what the library raises for a user's mistake into one line."""
-    try:
-        # With no flag the default stays unnamed, which lets NVIDIA's dense products go to cuBLAS.
-        with jax.default_device(device), default_implementation(implementation_flag):
-            yield
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise UsageError("out of memory: choose a smaller model or batch") from None
-    except (ValueError, OSError, ImportError) as error:
-        raise UsageError(for_terminal(str(error), "utf-8").partition("\n")[0]) from None
-
-
-def command(work: Callable[[argparse.Namespace], None]) -> Callable[[argparse.Namespace], int]:
-    """Gives `work` an exit status, which tells a divergence and an interruption from success."""
-
-    def run(arguments: argparse.Namespace) -> int:
-        try:
-            work(arguments)
-        except FloatingPointError as error:
-            print(f"jax-metal-ops: {error}", file=_Log(sys.stderr))
-            return 1
-        except KeyboardInterrupt as interrupt:
-            # Only the trainer's own has a message, and the trainer has saved.
-            if not interrupt.args:
-                raise
-            advice = "continue with --resume and that --out"
-            print(f"jax-metal-ops: {interrupt}: {advice}", file=_Log(sys.stderr))
-            return 130
-        return 0
-
-    return run
-
-
-@contextlib.contextmanager
-def progress(
-    steps: int, folder: RunFolder, results: Sequence[str]
-) -> Iterator[Callable[[StepReport], None]]:
-    """Also refuses to begin if `results`, which the command will save, could not be."""
-    folder.check_room_for([*results, _SUMMARY, _PLOT], steps)
-    done = max(folder.steps(), default=0)
-    if done:
-        show(f"last checkpoint: step {done}")
-    with contextlib.ExitStack() as stack:
-        bar = None
-
-        def on_step(report: StepReport) -> None:
-            nonlocal bar
-            name, value, _ = _headline(report)
-            status = f"{name} {value:.3f}, {report.tokens_per_second:,.0f} tokens/s"
-            # Begun late, so that a refusal to resume is not buried under it.
-            bar = bar if bar is not None else stack.enter_context(_bar(done, steps))
-            bar.set_postfix_str(status, refresh=False)
-            bar.update()
-
-        show("compiling" if done < steps else "no steps are left")
-        yield on_step
-
-
-def _bar(done: int, steps: int) -> Any:
-    return tqdm(
-        initial=done,
-        total=steps,
-        desc=implementation_in_use(),
-        unit="step",
-        file=_Log(sys.stderr),
-        dynamic_ncols=True,
-        # A log file keeps every redraw.
-        mininterval=0.1 if sys.stderr.isatty() else 5,
-        disable=not is_leader(),
-    )
-
-
-def publish_results(
-    folder: RunFolder, reports: Sequence[StepReport], unit: str, **summary: Any
-) -> None:
-    last = reports[-1]
-    name, training, validation = _headline(last)
-    in_units = f" nats a {unit}" * (name == "loss")
-    show(f"training {name}: {training:.4f}{in_units} at step {last.step}")
-    if validation is not None:
-        show(f"validation {name}: {validation:.4f}{in_units}")
-    text = json.dumps({"validation_loss": last.validation_loss, **summary}, indent=2) + "\n"
-    folder.publish(_SUMMARY, lambda path: path.write_text(text))
-    folder.publish(_PLOT, lambda path: _plot(path, reports, unit))
-
-
-def _headline(report: StepReport) -> tuple[str, float, float | None]:
-    """What shows a run's progress, in training and in validation. GRPO's loss does not."""
-    held_out = report.validation_loss
-    if (reward := report.metrics.get("reward")) is None:
-        return "loss", report.loss, held_out
-    return "reward", reward, None if held_out is None else 0 - held_out
-
-
-def _plot(path: Path, reports: Sequence[StepReport], unit: str) -> None:
-    # Imported late, since it takes a second that --help and mistakes need not wait for.
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    steps = [report.step for report in reports]
-    names, losses, held_out = zip(*map(_headline, reports), strict=True)
-    axes.plot(steps, losses, marker="." if len(losses) < 50 else "", label="training")
-    if checks := [pair for pair in zip(steps, held_out, strict=True) if pair[1] is not None]:
-        axes.plot(*zip(*checks, strict=True), "o-", label=f"validation: {checks[-1][1]:.3f}")
-    axes.set(xlabel="step", ylabel=names[-1] + f" (nats a {unit})" * (names[-1] == "loss"))
-    axes.locator_params("x", integer=True)
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path, format="png", dpi=120)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def show(text: str) -> None:
-    if is_leader():
-        print(for_terminal(text, sys.stdout.encoding or "utf-8"), file=_Log(sys.stdout))
-
-
-class _Log:
-    """A stream whose reader may go without costing the run its work, as `tee` does at Ctrl-C."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def write(self, text: str) -> None:
-        try:
-            self._stream.write(text)
-            self._stream.flush()
-        except BrokenPipeError:
-            # Python flushes the stream again as it exits.
-            with open(os.devnull, "w") as nowhere:
-                os.dup2(nowhere.fileno(), self._stream.fileno())

@@ -7,11 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
-
-from jax_metal_ops.cli import _sampling, _template
+from jax_metal_ops.cli import _running, _sampling, _template
 from jax_metal_ops.cli._answer import print_answer
-from jax_metal_ops.cli._sample import for_terminal
+from jax_metal_ops.cli._terminal import for_terminal
 from jax_metal_ops.cli.usage import (
     INFERENCE_DTYPE,
     UsageError,
@@ -19,7 +17,6 @@ from jax_metal_ops.cli.usage import (
     add_model_flags,
     inference_dtype,
     positive_int,
-    resolve_implementation,
 )
 from jax_metal_ops.models import Engine, HybridLM, Tokenizer, load_pretrained, load_tokenizer
 from jax_metal_ops.models.data.messages import Conversation
@@ -27,8 +24,7 @@ from jax_metal_ops.models.data.spans import shared_length
 from jax_metal_ops.models.engine.sampling import checked_params
 from jax_metal_ops.models.training.processes import deferring_interrupts
 from jax_metal_ops.nn.settings import Settings
-from jax_metal_ops.runtime.choice import default_implementation
-from jax_metal_ops.testing.compare import BOUNDS, device_for
+from jax_metal_ops.testing.compare import BOUNDS
 
 _NEW_TOKENS, _CONTEXT = 2048, 8192
 # Dropping a turn loses the whole prefix, so enough are dropped that it happens seldom.
@@ -162,14 +158,11 @@ def _start(arguments: argparse.Namespace, implementation: str) -> _Chat:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    implementation = resolve_implementation(arguments.implementation)
-    with (
-        default_implementation(arguments.implementation),
-        jax.default_device(device_for(implementation)),
-    ):
+    implementation, device = _running.choose_device(arguments)
+    with _running.running_on(device, arguments.implementation):
         try:
             chat = _start(arguments, implementation)
-        except (ImportError, OSError, TypeError, ValueError) as error:
+        except TypeError as error:
             raise UsageError(str(error)) from None
         if is_terminal := sys.stdin.isatty():
             # Importing it gives `input` line editing and a history.

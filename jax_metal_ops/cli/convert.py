@@ -5,11 +5,11 @@ import argparse
 import jax
 
 from jax_metal_ops import files
-from jax_metal_ops.cli import _training
+from jax_metal_ops.cli import _running
 from jax_metal_ops.cli.usage import UsageError, add_model_flags
 from jax_metal_ops.models import load_tokenizer
 from jax_metal_ops.models.checkpoints.convert import convert
-from jax_metal_ops.models.checkpoints.mlx import Recipe
+from jax_metal_ops.models.checkpoints.mlx import QuantizationConfig
 from jax_metal_ops.models.checkpoints.source import CONFIG, read_json
 from jax_metal_ops.models.data.tokenizer_files import read_adapter
 from jax_metal_ops.models.hub import resolve_folder
@@ -39,18 +39,18 @@ def _packing(arguments: argparse.Namespace) -> Packing | None:
     check = Settings("convert", _FLAGS)
     packing = check_packing(check, arguments.bits, arguments.group_size, arguments.mode or "affine")
     config = resolve_folder(arguments.model, arguments.revision, [CONFIG]) / CONFIG
-    if not given and config.is_file() and Recipe(read_json(config)).default:
+    if not given and config.is_file() and QuantizationConfig(read_json(config)).default:
         raise UsageError(
             f"{arguments.model} is packed already: give --dequantize, or --bits to round it again"
         )
     return packing
 
 
-@_training.command
+@_running.command
 def run(arguments: argparse.Namespace) -> None:
     name, out, adapter = arguments.model, arguments.out, arguments.adapter
     # On the CPU, the bits are the very ones that mlx-lm chooses there.
-    with _training.running_on(jax.local_devices(backend="cpu")[0], "xla"):
+    with _running.running_on(jax.local_devices(backend="cpu")[0], "xla"):
         packing, tokenizer = _packing(arguments), None
         if adapter is not None and read_adapter(adapter):
             tokenizer = load_tokenizer(name, arguments.revision, adapter=adapter)

@@ -7,14 +7,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax_metal_ops import files, models
-from jax_metal_ops.cli import _pretrained, _training
-from jax_metal_ops.cli._training import add_number, counted, real_number
+from jax_metal_ops.cli import _pretrained, _running, _terminal
+from jax_metal_ops.cli._terminal import counted
 from jax_metal_ops.cli.usage import (
     INFERENCE_DTYPE,
     add_implementation_flag,
     add_model_flags,
+    add_number,
     inference_dtype,
     positive_int,
+    real_number,
 )
 from jax_metal_ops.models import Decision
 from jax_metal_ops.testing.compare import BOUNDS
@@ -48,12 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_implementation_flag(parser)
 
 
-@_training.command
+@_running.command
 def run(arguments: argparse.Namespace) -> None:
     _pretrained.check_present(arguments.data)
-    implementation, device = _training.choose_device(arguments)
+    implementation, device = _running.choose_device(arguments)
     dtype = inference_dtype(arguments.dtype, implementation)
-    with _training.running_on(device, arguments.implementation):
+    with _running.running_on(device, arguments.implementation):
         sets = models.read_questions(arguments.data, encoding=arguments.encoding)
         name, revision = arguments.model, arguments.revision
         tokenizer = models.load_tokenizer(name, revision, adapter=arguments.adapter)
@@ -68,8 +70,8 @@ def run(arguments: argparse.Namespace) -> None:
             print(json.dumps(_with_id_first({"id": asked.id, "answers": answers})))
             continue
         if len(sets) > 1:
-            _training.show(_one_line(f"# state {number if asked.id is None else asked.id}"))
-        _training.show("\n".join(map(_one_line, _lines(decisions))))
+            _terminal.show(_one_line(f"# state {number if asked.id is None else asked.id}"))
+        _terminal.show("\n".join(map(_one_line, _lines(decisions))))
 
     matches = [
         decision.answer == question.answer

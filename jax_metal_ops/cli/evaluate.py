@@ -5,8 +5,8 @@ import dataclasses
 import json
 import math
 
-from jax_metal_ops.cli import _pretrained, _quantization, _template, _training
-from jax_metal_ops.cli._training import counted
+from jax_metal_ops.cli import _pretrained, _quantization, _running, _template
+from jax_metal_ops.cli._terminal import counted
 from jax_metal_ops.cli.usage import INFERENCE_DTYPE, inference_dtype
 from jax_metal_ops.models import evaluate, load_pretrained
 from jax_metal_ops.models.quantization import change_formats
@@ -20,11 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _quantization.add_flags(parser, _quantization.AS_SAVED)
 
 
-@_training.command
+@_running.command
 def run(arguments: argparse.Namespace) -> None:
     _pretrained.check_present(arguments.data)
-    implementation, device = _training.choose_device(arguments)
-    with _training.running_on(device, arguments.implementation), _pretrained.plain_warnings():
+    implementation, device = _running.choose_device(arguments)
+    with _running.running_on(device, arguments.implementation), _pretrained.plain_warnings():
         tokenizer = _template.load(arguments)
         dtype = inference_dtype(arguments.dtype, implementation)
         model = load_pretrained(arguments.model, dtype, arguments.adapter, arguments.revision)

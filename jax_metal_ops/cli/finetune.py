@@ -10,10 +10,18 @@ import jax
 from flax import nnx
 
 from jax_metal_ops import files, models
-from jax_metal_ops.cli import _objectives, _pretrained, _quantization, _template, _training
-from jax_metal_ops.cli._training import add_number as add
-from jax_metal_ops.cli._training import counted, real_number, show
-from jax_metal_ops.cli.usage import UsageError, positive_int, resolve_implementation
+from jax_metal_ops.cli import (
+    _objectives,
+    _pretrained,
+    _progress,
+    _quantization,
+    _running,
+    _template,
+    _training,
+)
+from jax_metal_ops.cli._terminal import counted, show
+from jax_metal_ops.cli.usage import UsageError, positive_int, real_number, resolve_implementation
+from jax_metal_ops.cli.usage import add_number as add
 from jax_metal_ops.models.checkpoints.adapter import FORMATS, encode_adapter, format_of, mlx_lm
 from jax_metal_ops.models.checkpoints.precision import main_dtype
 from jax_metal_ops.models.packed import pack_weights, packings
@@ -89,7 +97,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _training.add_loop_flags(parser, run, _DEFAULTS)
 
 
-@_training.command
+@_running.command
 def run(arguments: argparse.Namespace) -> None:
     new, saving = ("rank", "alpha", "targets"), ("merge", "adapter_format", "checkpoint_names")
     _refuse_together(arguments, "full", "adapter", *saving, *new)
@@ -104,11 +112,11 @@ def run(arguments: argparse.Namespace) -> None:
     _pretrained.check_present(arguments.data, arguments.validation_data)
     _training.join_processes(arguments)
     options |= _objectives.options(arguments)
-    implementation, device = _training.choose_device(arguments)
+    implementation, device = _running.choose_device(arguments)
     options |= _training.mesh_options(arguments, device)
 
     with (
-        _training.running_on(device, arguments.implementation),
+        _running.running_on(device, arguments.implementation),
         _pretrained.plain_warnings(),
         RunFolder(arguments.out, arguments.resume) as folder,
     ):
@@ -122,7 +130,7 @@ def run(arguments: argparse.Namespace) -> None:
             show(f"validation reward before: {0 - initial:.4f}")
         elif initial is not None:
             show(f"validation loss before: {initial:.4f} nats a {unit}")
-        _training.publish_results(
+        _progress.publish_results(
             folder,
             history.reports,
             unit,
@@ -200,7 +208,7 @@ def _with_progress(
         show(f"implementation: {resolve_implementation(arguments.implementation)}")
         show(f"results: {folder.path}")
         starts.append(start)
-        progress = _training.progress(start.config.steps, folder, _results(arguments))
+        progress = _progress.progress(start.config.steps, folder, _results(arguments))
         watchers.append(stack.enter_context(progress))
 
     with contextlib.ExitStack() as stack:

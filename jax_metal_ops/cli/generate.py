@@ -6,9 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
-
-from jax_metal_ops.cli import _sampling, _template
+from jax_metal_ops.cli import _running, _sampling, _template
 from jax_metal_ops.cli._answer import print_answer
 from jax_metal_ops.cli.usage import (
     INFERENCE_DTYPE,
@@ -17,13 +15,11 @@ from jax_metal_ops.cli.usage import (
     add_model_flags,
     inference_dtype,
     positive_int,
-    resolve_implementation,
 )
 from jax_metal_ops.models import Tokenizer, load_pretrained, stream_generate
 from jax_metal_ops.models.data.records import encode_prompt
 from jax_metal_ops.models.engine.generation import MODES
-from jax_metal_ops.runtime.choice import default_implementation
-from jax_metal_ops.testing.compare import BOUNDS, device_for
+from jax_metal_ops.testing.compare import BOUNDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +63,7 @@ def _speed(rounds: Sequence[tuple[float, int]]) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    implementation = resolve_implementation(arguments.implementation)
+    implementation, device = _running.choose_device(arguments)
     if arguments.raw and (flags := _template.given(arguments)):
         raise UsageError(f"{flags[0]} cannot go with --raw, which uses no chat template")
     if arguments.block_size is not None and arguments.mode == "plain":
@@ -80,10 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
     def on_round(gained: Any) -> None:
         rounds.append((time.perf_counter(), int(gained[0])))
 
-    with (
-        default_implementation(arguments.implementation),
-        jax.default_device(device_for(implementation)),
-    ):
+    with _running.running_on(device, arguments.implementation):
         try:
             tokenizer = _template.load(arguments)
             ids = _prompt_ids(arguments, tokenizer)
@@ -105,7 +98,7 @@ def run(arguments: argparse.Namespace) -> int:
                 threshold=arguments.threshold,
                 on_round=None if arguments.mode == "plain" else on_round,
             )
-        except (ImportError, OSError, TypeError, ValueError) as error:
+        except TypeError as error:
             raise UsageError(str(error)) from None
 
         times: list[float] = []

@@ -14,15 +14,17 @@ import numpy as np
 from flax import nnx
 
 from jax_metal_ops import files, models
-from jax_metal_ops.cli import _quantization, _training
+from jax_metal_ops.cli import _progress, _quantization, _running, _training
 from jax_metal_ops.cli._sample import sample_bytes
-from jax_metal_ops.cli._training import add_number as add
-from jax_metal_ops.cli._training import real_number, show, whole_number
+from jax_metal_ops.cli._terminal import show
 from jax_metal_ops.cli.usage import (
     UsageError,
     add_implementation_flag,
     positive_int,
+    real_number,
+    whole_number,
 )
+from jax_metal_ops.cli.usage import add_number as add
 from jax_metal_ops.models import HybridConfig, HybridLM, read_text, train
 from jax_metal_ops.models.config import LONGEST_BLOCK
 from jax_metal_ops.models.data.tokenizer import byte_tokenizer
@@ -82,7 +84,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _training.add_loop_flags(parser, run, _TRAINING)
 
 
-@_training.command
+@_running.command
 def run(arguments: argparse.Namespace) -> None:
     options = _training.loop_options(arguments)
     diffusion = _diffusion_settings(arguments)
@@ -91,12 +93,12 @@ def run(arguments: argparse.Namespace) -> None:
     options |= {"steps": steps, "sequence_length": arguments.sequence_length}
     options["objective"] = arguments.objective
     _training.join_processes(arguments)
-    implementation, device = _training.choose_device(arguments)
+    implementation, device = _running.choose_device(arguments)
     mesh = _training.mesh_options(arguments, device)
     config = _config(arguments, _memory_of(device) * (mesh["mesh"].size if mesh["mesh"] else 1))
 
     with (
-        _training.running_on(device, arguments.implementation),
+        _running.running_on(device, arguments.implementation),
         RunFolder(arguments.out, arguments.resume) as folder,
     ):
         config = dataclasses.replace(config, **diffusion, **_quantization.chosen(arguments))
@@ -106,7 +108,7 @@ def run(arguments: argparse.Namespace) -> None:
         show(f"text: {len(training):,} bytes to train on, {len(held_out):,} held out")
         show(f"implementation: {implementation}")
         show(f"results: {folder.path}")
-        with _training.progress(steps, folder, ["model"]) as on_step:
+        with _progress.progress(steps, folder, ["model"]) as on_step:
             reports = train(
                 model,
                 training,
@@ -118,7 +120,7 @@ def run(arguments: argparse.Namespace) -> None:
             ).reports
         # The weights come first, since they are what a failure here would cost.
         _save_model(model, folder)
-        _training.publish_results(
+        _progress.publish_results(
             folder,
             reports,
             "byte",
@@ -223,11 +225,9 @@ def _config(arguments: argparse.Namespace, memory: int) -> HybridConfig:
         mixers[-1] = "attention"
     try:
         return HybridConfig(hidden_size=width, mixers=mixers, num_heads=heads, mlp_size=mlp_size)
-    except ValueError:
-        raise UsageError(
-            f"--hidden-size {width} must split equally into {heads} heads (--num-heads) of at "
-            "most 256, which attention also needs to be even"
-        ) from None
+    except ValueError as error:
+        cause = str(error).removeprefix("HybridConfig: ")
+        raise UsageError(f"--hidden-size {width} with --num-heads {heads}: {cause}") from None
 
 
 def _steps(arguments: argparse.Namespace, text_length: int) -> int:

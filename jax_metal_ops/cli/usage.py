@@ -1,8 +1,11 @@
 """What the commands share: the error for a user's mistake, and common flags."""
 
 import argparse
+import contextlib
+from typing import Any
 
 import jax
+import numpy as np
 
 import jax_metal_ops
 from jax_metal_ops.runtime.choice import NAMES, implementation_in_use
@@ -18,6 +21,25 @@ def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
     return int(text)
+
+
+def whole_number(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise argparse.ArgumentTypeError(f"expected a whole number below 2^32, got {text!r}")
+    return int(text)
+
+
+def real_number(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) <= float(np.finfo(np.float32).max):
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a finite number, 0 or more, got {text!r}")
+
+
+def add_number(group: Any, flag: str, kind: Any, default: Any, about: str) -> None:
+    shown = "" if default is None else " (default: %(default)s)"
+    metavar = "X" if kind is real_number else "N"
+    group.add_argument(flag, type=kind, default=default, metavar=metavar, help=about + shown)
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:

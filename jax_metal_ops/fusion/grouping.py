@@ -54,6 +54,10 @@ class Kernel:
     reads: dict[Node, int] = field(default_factory=dict)
 
     @property
+    def is_gemv(self) -> bool:
+        return self.hero is not None and self.hero.op == "gemv"
+
+    @property
     def moved_bytes(self) -> int:
         """A scatter changes its first input in place, and at most as much as it reads."""
         reads = (self.prologue.reads if self.prologue else {}) | self.reads
@@ -107,7 +111,7 @@ class _Uses(NamedTuple):
     widest: int = 0
     # The number of barriers before its last reader.
     latest: int = 0
-    compared: int = False
+    compared: int = 0
 
 
 def _find_uses(nodes: Sequence[Node]) -> tuple[dict[Node, _Uses], dict[Node, int]]:
@@ -204,10 +208,6 @@ def accesses(node: Node, indices: Indices, roots: Collection[Node]) -> Iterator[
                 waiting.append((y, there))
 
 
-def _is_gemv(kernel: Kernel) -> bool:
-    return kernel.hero is not None and kernel.hero.op == "gemv"
-
-
 class _Merger:
     """Adds each root to a recent kernel that has its operands at hand, or else to a new one."""
 
@@ -255,7 +255,7 @@ class _Merger:
         if members[0].size <= _TINY and not host.hero:
             self._last_tiny = [host]
         self._depths[node] = self._depth_in(host, node, new)
-        if _is_gemv(host):
+        if host.is_gemv:
             shapes = (self._gemv_shapes[x] for x in new.sources if self._producers.get(x) is host)
             self._gemv_shapes[members[0]] = next(shapes, members[0].shape)
         for x in [node] if node.is_lazy else node.inputs:
@@ -292,7 +292,7 @@ class _Merger:
             kernel
             for kind in (makers, siblings)
             for kernel in sorted(dict.fromkeys(kind), key=lambda kernel: -kernel.position)
-            if kernel.position >= self._last_barrier or _is_gemv(kernel)
+            if kernel.position >= self._last_barrier or kernel.is_gemv
         ]
 
     def _is_needed_after(self, new: Kernel, host: Kernel) -> bool:
@@ -325,7 +325,7 @@ class _Merger:
         if not self._can_share(new, host):
             return False
         cost = sum((host.work | new.work).values())
-        if _is_gemv(host):
+        if host.is_gemv:
             return not new.domain and cost <= _MOST_COST and self._is_by_element(node, new, host)
         is_epilogue = not new.domain and cost <= _COST_OF_AN_EPILOGUE
         if host.hero and not (host.hero.op == "product" and is_epilogue):

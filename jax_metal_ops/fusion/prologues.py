@@ -15,8 +15,7 @@ def with_prologues(kernels: Sequence[Kernel], roots: Collection[Node]) -> list[K
     unread: dict[Node, Kernel] = {}
     folded = set()
     for kernel in kernels:
-        is_gemv = kernel.hero is not None and kernel.hero.op == "gemv"
-        maker = unread.get(kernel.hero.inputs[0]) if kernel.hero and is_gemv else None
+        maker = unread.get(kernel.hero.inputs[0]) if kernel.hero and kernel.is_gemv else None
         for x in kernel.sources:
             for sibling in unread[x].outputs if x in unread else ():
                 del unread[sibling]

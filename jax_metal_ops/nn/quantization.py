@@ -33,9 +33,7 @@ def formats_of(config: Any) -> dict[str, str | None]:
 def round_rows(x: jax.Array, format: str, hadamard_size: int | None = None) -> jax.Array:
     """In blocks along the last axis. The last block may be short: zeros do not change its scale."""
     width = x.shape[-1]
-    if missing := -width % _BLOCK:
-        # Not `pad`, whose gradient `fuse` would leave on the host.
-        x = jnp.concatenate([x, jnp.zeros((*x.shape[:-1], missing), x.dtype)], axis=-1)
+    x = jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, -width % _BLOCK)])
     rounded = mx_fake_quant(x, _ELEMENTS[format], block_size=_BLOCK, hadamard_size=hadamard_size)
     return rounded[..., :width]
 

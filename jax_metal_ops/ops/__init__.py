@@ -1,1 +1,1 @@
-"""The public ops. Each file checks its arguments and plans its launches."""
+"""The public ops. Each has a folder with its API, launch plan, pure-JAX form and samples."""

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_metal_ops._sizes import LANES, ceil_div
 from jax_metal_ops.runtime.plan import Buffer, Plan
@@ -36,3 +37,8 @@ def sum_rows(plan: Plan, out: Buffer, rows: jax.Array | Buffer) -> None:
         row_count=rows.size // max(out.size, 1),
         columns=out.size,
     )
+
+
+def dtype_or_float32(array: jax.Array | None) -> Any:
+    """A shader names the type of an absent array too."""
+    return jnp.float32 if array is None else array.dtype

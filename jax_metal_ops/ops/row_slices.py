@@ -1,7 +1,5 @@
 """Plans kernels in which each thread holds a slice of a row: shaders/lib/row_slice.h."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -47,11 +45,6 @@ def rows_and_rounds(shader: Shader, x: jax.Array) -> tuple[int, int]:
     """A round is as many rows as one threadgroup holds at once."""
     rows = x.size // x.shape[-1]
     return rows, ceil_div(rows, THREADS // shader.constants["ROW_THREADS"])
-
-
-def dtype_or_float32(array: jax.Array | None) -> Any:
-    """A shader names the type of an absent array too."""
-    return jnp.float32 if array is None else array.dtype
 
 
 def norm_constants(eps: float, zero_centered: bool) -> dict[str, float]:

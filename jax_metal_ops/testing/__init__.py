@@ -1,1 +1,1 @@
-"""Float64 oracles, and the comparison that the tests and `doctor` share."""
+"""The comparison with each op's float64 oracle, which the tests and `doctor` share."""

@@ -69,11 +69,6 @@ class Tensor:
         """The model's parameters that it holds, such as `("layers", 0, "mlp_norm", "scale")`."""
         return tuple(part.path for part in self.parts)
 
-    @property
-    def rows(self) -> tuple[np.ndarray, ...]:
-        """For each of `paths`, the row that holds each of its output features."""
-        return tuple(part.rows for part in self.parts)
-
     def gather(self, parameters: Mapping[ParameterPath, np.ndarray], dtype: np.dtype) -> np.ndarray:
         """The tensor, from the parameters that it holds."""
         stored = np.empty(self.shape, dtype)

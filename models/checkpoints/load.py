@@ -20,7 +20,7 @@ from jax_metal_ops import files
 from jax_metal_ops.models.checkpoints.adapter import load_adapter
 from jax_metal_ops.models.checkpoints.families import read_config, with_tying
 from jax_metal_ops.models.checkpoints.layout import ParameterPath, Tensor, is_kernel
-from jax_metal_ops.models.checkpoints.mlx import Recipe, is_mlx
+from jax_metal_ops.models.checkpoints.mlx import QuantizationConfig, is_mlx
 from jax_metal_ops.models.checkpoints.names import UNUSED, StandardWeights
 from jax_metal_ops.models.checkpoints.origin import Origin, tensor_map, variables_of
 from jax_metal_ops.models.checkpoints.packed import (
@@ -135,7 +135,7 @@ def _open(
             family, source, commit, folder, json.dumps(raw), shapes, own, wide, mlx
         )
         tensors = tensor_map(model, mlx)
-        packings = stored_packings(tensors, stored, Recipe(raw))
+        packings = stored_packings(tensors, stored, QuantizationConfig(raw))
         _check_tensors(folder, stored, tensors, packings, config.tie_embeddings)
         if param_dtype is None or _is_auto(param_dtype):
             # 16 bits cannot always hold a value less its offset.

@@ -20,7 +20,7 @@ _ANY_LENGTH = 2**15
 _FIELDS = ("group_size", "bits", "mode")
 
 
-class Recipe:
+class QuantizationConfig:
     """How config.json says that each module is packed. It refuses any other scheme by name."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jax_metal_ops.models.checkpoints.layout import ParameterPath, Shape, Tensor, affine, is_kernel
-from jax_metal_ops.models.checkpoints.mlx import Recipe
+from jax_metal_ops.models.checkpoints.mlx import QuantizationConfig
 from jax_metal_ops.models.checkpoints.names import StandardWeights
 from jax_metal_ops.nn.packed import PackedWeight
 from jax_metal_ops.ops.packed.array import Packing, QuantizedArray
@@ -24,7 +24,7 @@ def part_names(tensor: Tensor, packing: Packing) -> list[str]:
 
 
 def stored_packings(
-    tensors: Sequence[Tensor], stored: StandardWeights, recipe: Recipe
+    tensors: Sequence[Tensor], stored: StandardWeights, quantization: QuantizationConfig
 ) -> dict[Tensor, Packing]:
     """The tensors that are packed, and how."""
     packings = {}
@@ -34,7 +34,7 @@ def stored_packings(
             seen = (
                 f"{tensor.module}.scales" in stored.shapes or stored.types.get(tensor.name) == "U32"
             )
-            if packing := recipe.of(tensor.module, seen):
+            if packing := quantization.of(tensor.module, seen):
                 packings[tensor] = packing
     return packings
 

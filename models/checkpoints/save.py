@@ -23,10 +23,9 @@ from jax_metal_ops.models.checkpoints.precision import gather_tensors, main_dtyp
 from jax_metal_ops.models.checkpoints.source import COMPANIONS, CONFIG, read_json
 from jax_metal_ops.models.checkpoints.trained_tokenizer import trained_tokenizer
 from jax_metal_ops.models.checkpoints.weights import StoredWeights, write_weights
-from jax_metal_ops.models.model import HybridLM
+from jax_metal_ops.models.model import HybridLM, check_model
 from jax_metal_ops.nn.packed import PackedWeight, packed_weights
 from jax_metal_ops.nn.quantization import formats_of
-from jax_metal_ops.nn.settings import Settings
 from jax_metal_ops.ops.packed.array import Packing
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -53,9 +52,7 @@ def save_pretrained(
         overwrite: whether to replace a model that `folder` already holds.
         max_shard_bytes: the weights are split into files of about this size at most.
     """
-    check = Settings("save_pretrained")
-    if not isinstance(model, HybridLM):
-        check.refuse("model", "be a HybridLM", type(model).__name__, TypeError)
+    check = check_model("save_pretrained", model)
     chosen, _ = check.dtypes(dtype, main_dtype(model))
     check.size("max_shard_bytes", max_shard_bytes)
     variables = variables_of(model)

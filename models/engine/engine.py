@@ -24,7 +24,7 @@ from jax_metal_ops.models.engine.sampling import checked_params
 from jax_metal_ops.models.engine.scheduler import Scheduler
 from jax_metal_ops.models.engine.speculative import Speculative
 from jax_metal_ops.models.engine.strategies import Plain, Strategy
-from jax_metal_ops.models.model import HybridLM
+from jax_metal_ops.models.model import HybridLM, check_model
 from jax_metal_ops.nn.settings import Settings
 
 _MOST_PREFIX_BYTES = 2**30
@@ -56,9 +56,7 @@ class Engine:
         prefix_cache_bytes: int | None = None,
         draft: HybridLM | str | None = None,
     ) -> None:
-        check = Settings("Engine")
-        if not isinstance(model, HybridLM):
-            check.refuse("model", "be a HybridLM", type(model).__name__, TypeError)
+        check = check_model("Engine", model)
         self._max_batch = check.size("max_batch", max_batch)
         self._max_length = check.size("max_length", max_length)
         if prefix_cache_bytes is not None:

@@ -35,7 +35,6 @@ def readout_loss(model: HybridLM, rows: QuestionRows, reduction: str = "mean") -
     check.one_of("reduction", reduction, REDUCTIONS)
     log_probs = _log_probs(check, model, rows, 1.0)
     answers = check.integers("rows.answers", rows.answers, "B Q")
-    # A mask and not a gather, whose gradient is a scatter that `fuse` would leave on the host.
     is_right = answers[..., None] == jnp.arange(log_probs.shape[-1])
     losses = jnp.where(is_right, -log_probs, 0).sum(axis=-1)
     losses = jnp.where(answers < log_probs.shape[-1], losses, jnp.inf)

@@ -44,7 +44,7 @@ class SetReadout(Objective):
         return math.log(model.config.vocab_size)
 
     def settings(self) -> dict[str, Any]:
-        """Its runs are known by their data, and have never stored an objective's name."""
+        """Its runs are known by their data, so they store no objective's name."""
         return {}
 
 

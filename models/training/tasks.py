@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from jax_metal_ops._sizes import next_power_of_two
 from jax_metal_ops.models.compiling import compiled_size
 from jax_metal_ops.models.data.packing import Example, Packed, check_in_vocabulary, pack
 from jax_metal_ops.models.data.preferences import Data
@@ -110,7 +111,7 @@ def row_length(check: Settings, examples: list[Example], asked: int | None) -> i
     if asked is not None:
         return check.within("sequence_length", asked, 2)
     longest = max(len(example.ids) for example in examples)
-    return min(max(1 << (longest - 1).bit_length(), SHORTEST_ROW), LONGEST_ROW)
+    return min(max(next_power_of_two(longest), SHORTEST_ROW), LONGEST_ROW)
 
 
 def hold_out(items: list[T], is_usable: Callable[[T], Any], fraction: float) -> list[list[T]]:

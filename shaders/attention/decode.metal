@@ -1,13 +1,14 @@
 // The forward pass for a few queries, as in Flash-Decoding (Dao et al. 2023). It is bound by
 // reading the KV cache, so keys and values go straight into registers, and no matrix unit is used.
 //
-// A team of lanes lies across the head, and holds ROWS query rows and their O. In each step it
-// loads KEYS keys and values. Teams take different keys, each with an online softmax of its own,
-// and are merged at the end. With several `splits`, attention_combine then merges the threadgroups.
+// A subgroup of lanes lies across the head, and holds ROWS query rows and their O. In each step it
+// loads KEYS keys and values. Subgroups take different keys, each with an online softmax of its
+// own, and are merged at the end. With several `splits`, attention_combine then merges the
+// threadgroups.
 //
 // Constants: T, Bias, Out and Sink (types); QK_DIM and VO_DIM; PACK, the elements in one load;
-// Word, which is uint unless a pack is smaller; TEAM, ROWS and KEYS, powers of two with
-// ROWS * KEYS <= TEAM <= 32; and SIMDGROUPS.
+// Word, which is uint unless a pack is smaller; SUBGROUP, ROWS and KEYS, powers of two with
+// ROWS * KEYS <= SUBGROUP <= 32; and SIMDGROUPS.
 #include "attention/mask_rules.h"
 #include "attention/rows.h"
 #include "attention/softmax.h"
@@ -15,10 +16,10 @@
 
 using namespace attention;
 
-CONSTANT int TEAMS = LANES / TEAM;
+CONSTANT int SUBGROUPS = LANES / SUBGROUP;
 CONSTANT int SCORES = ROWS * KEYS;
-CONSTANT int QK_PACKS = ceil_div(QK_DIM, TEAM * PACK);
-CONSTANT int VO_PACKS = ceil_div(VO_DIM, TEAM * PACK);
+CONSTANT int QK_PACKS = ceil_div(QK_DIM, SUBGROUP * PACK);
+CONSTANT int VO_PACKS = ceil_div(VO_DIM, SUBGROUP * PACK);
 
 struct DecodeOptions {
   int splits;
@@ -42,9 +43,9 @@ METAL_FUNC float element_of(thread const Words& words, int i) {
 template <int DIM, int PACKS>
 METAL_FUNC void load_head(thread Words* packs, device const T* head, int member) {
   REPEAT(i, PACKS) {
-    int column = (i * TEAM + member) * PACK;
+    int column = (i * SUBGROUP + member) * PACK;
     Words pack = {};
-    if ((i + 1) * TEAM * PACK <= DIM || column < DIM) {
+    if ((i + 1) * SUBGROUP * PACK <= DIM || column < DIM) {
       pack = *reinterpret_cast<device const Words*>(head + column);
     }
     packs[i] = pack;
@@ -59,20 +60,20 @@ struct HeadReader {
   int heads;
   int end;
 
-  // A team's KEYS tokens, of the simdgroup's from `first` on. Those past the end repeat the last,
-  // so that all the loads are in flight together.
-  METAL_FUNC void load(thread Words* packs, int first, int team, int member) const {
+  // A subgroup's KEYS tokens, of the simdgroup's from `first` on. Those past the end repeat the
+  // last, so that all the loads are in flight together.
+  METAL_FUNC void load(thread Words* packs, int first, int subgroup, int member) const {
     if (first >= end) return;
     device const T* tokens = array + (first_head + long(first) * heads) * DIM;
     REPEAT(k, KEYS) {
-      int token = min(team * KEYS + k, end - 1 - first);
+      int token = min(subgroup * KEYS + k, end - 1 - first);
       load_head<DIM, PACKS>(packs + k * PACKS, tokens + token * heads * DIM, member);
     }
   }
 };
 
-// Sums each of the partial scores over a team, and gives a lane only number `lane % SCORES`. Each
-// exchange halves what a lane holds, so this takes about one shuffle per score.
+// Sums each of the partial scores over a subgroup, and gives a lane only number `lane % SCORES`.
+// Each exchange halves what a lane holds, so this takes about one shuffle per score.
 METAL_FUNC float reduce_scatter(thread Pack<float, SCORES>& S, uint lane) {
   REPEAT(step, 5) {
     int held = SCORES >> (step + 1);
@@ -86,7 +87,7 @@ METAL_FUNC float reduce_scatter(thread Pack<float, SCORES>& S, uint lane) {
   }
   float sum = S.element[0];
   REPEAT(step, 5) {
-    if ((SCORES << step) < TEAM) sum += simd_shuffle_xor(sum, ushort(SCORES << step));
+    if ((SCORES << step) < SUBGROUP) sum += simd_shuffle_xor(sum, ushort(SCORES << step));
   }
   return sum;
 }
@@ -112,10 +113,10 @@ METAL_FUNC float reduce_scatter(thread Pack<float, SCORES>& S, uint lane) {
     uint group [[threadgroup_position_in_grid]],
     uint tid [[thread_index_in_threadgroup]],
     uint simdgroup [[simdgroup_index_in_threadgroup]]) {
-  threadgroup SoftmaxStats team_stats[SIMDGROUPS * TEAMS][ROWS];
-  threadgroup Pack<float, PACK> team_O[SIMDGROUPS * TEAMS][VO_PACKS * TEAM];
+  threadgroup SoftmaxStats subgroup_stats[SIMDGROUPS * SUBGROUPS][ROWS];
+  threadgroup Pack<float, PACK> subgroup_O[SIMDGROUPS * SUBGROUPS][VO_PACKS * SUBGROUP];
   uint lane = tid % LANES, index = first_group + group;
-  int team = int(lane / TEAM), member = int(lane % TEAM);
+  int subgroup = int(lane / SUBGROUP), member = int(lane % SUBGROUP);
 
   // Threadgroups that read the same keys, or the same lines of the cache, run side by side.
   int gqa_factor = params.heads / params.kv_heads, block_rows = options.row_groups * ROWS;
@@ -129,7 +130,8 @@ METAL_FUNC float reduce_scatter(thread Pack<float, SCORES>& S, uint lane) {
 
   // In each step, a lane finishes the score of one query row and one key. Row r's first is `leader`
   // plus r * KEYS.
-  int own = member / KEYS % ROWS, own_key = team * KEYS + member % KEYS, leader = team * TEAM;
+  int own = member / KEYS % ROWS, own_key = subgroup * KEYS + member % KEYS,
+      leader = subgroup * SUBGROUP;
   int token = token_of(rows, first_row + own), head = head_of(rows, first_row + own);
   int own_row = token * params.heads + head;
   long batch_rows = long(batch) * params.queries * params.heads;
@@ -151,7 +153,7 @@ METAL_FUNC float reduce_scatter(thread Pack<float, SCORES>& S, uint lane) {
   // The splits divide only the visible keys, so a cache costs as much as its filled part does.
   int end = uniform_max(visible.end);
   int start = uniform_min(is_empty(visible) ? end : visible.start);
-  int step = key_groups * TEAMS * KEYS;
+  int step = key_groups * SUBGROUPS * KEYS;
   int slice = ceil_div(end - start, options.splits * step) * step;
   start += split * slice;
   end = min(end, start + slice);
@@ -159,12 +161,12 @@ METAL_FUNC float reduce_scatter(thread Pack<float, SCORES>& S, uint lane) {
   long first_head = long(batch) * params.keys * params.kv_heads + kv_head;
   HeadReader<QK_DIM, QK_PACKS> keys = {key, first_head, params.kv_heads, end};
   HeadReader<VO_DIM, VO_PACKS> values = {value, first_head, params.kv_heads, end};
-  start += key_group * TEAMS * KEYS;
+  start += key_group * SUBGROUPS * KEYS;
 
   // K and V are each loaded for the next step as soon as this step has used them.
   Words K[KEYS * QK_PACKS] = {}, V[KEYS * VO_PACKS] = {};
-  keys.load(K, start, team, member);
-  values.load(V, start, team, member);
+  keys.load(K, start, subgroup, member);
+  values.load(V, start, subgroup, member);
   float m = -FLT_MAX, l = 0.0f;
   for (int j = start; j < end; j += step) {
     Pack<float, SCORES> S = {};  // S = Q K^T
@@ -172,7 +174,7 @@ METAL_FUNC float reduce_scatter(thread Pack<float, SCORES>& S, uint lane) {
       float x = element_of(K[k * QK_PACKS + i], c);
       REPEAT(r, ROWS) S.element[r * KEYS + k] = fma(Q[r][i].element[c], x, S.element[r * KEYS + k]);
     }
-    keys.load(K, j + step, team, member);
+    keys.load(K, j + step, subgroup, member);
     float score = reduce_scatter(S, lane) * params.scale;
     if (params.softcap != 0.0f) score = params.softcap * precise::tanh(score / params.softcap);
     Position position = {batch, head, token, j + own_key};
@@ -208,20 +210,21 @@ METAL_FUNC float reduce_scatter(thread Pack<float, SCORES>& S, uint lane) {
         REPEAT(r, ROWS) O[r][i].element[c] = fma(P[r], x, O[r][i].element[c]);
       }
     }
-    values.load(V, j + step, team, member);
+    values.load(V, j + step, subgroup, member);
   }
 
-  // The epilogue merges the teams that hold the same rows, adds the sink, and writes lse and O / l.
-  int own_team = int(simdgroup) * TEAMS + team;
-  int first_team = (int(simdgroup) - key_group) * TEAMS, end_team = first_team + key_groups * TEAMS;
+  // Merges the subgroups that hold the same rows, adds the sink, and writes lse and O / l.
+  int own_subgroup = int(simdgroup) * SUBGROUPS + subgroup;
+  int first_subgroup = (int(simdgroup) - key_group) * SUBGROUPS,
+      end_subgroup = first_subgroup + key_groups * SUBGROUPS;
   bool is_writer = member < SCORES && member % KEYS == 0;
   REPEAT(i, 5) if ((1 << i) < KEYS) l += simd_shuffle_xor(l, ushort(1 << i));
-  if (is_writer) team_stats[own_team][own] = SoftmaxStats{m, l};
+  if (is_writer) subgroup_stats[own_subgroup][own] = SoftmaxStats{m, l};
   threadgroup_barrier(mem_flags::mem_threadgroup);
   SoftmaxStats whole = empty_stats();
-  for (int t = first_team; t < end_team; ++t) whole = merge(whole, team_stats[t][own]);
+  for (int t = first_subgroup; t < end_subgroup; ++t) whole = merge(whole, subgroup_stats[t][own]);
   if (has.sinks) whole = merge(whole, {float(sinks[head]), 1.0f});
-  if (is_writer && own_team == first_team && in_bounds(rows, first_row + own)) {
+  if (is_writer && own_subgroup == first_subgroup && in_bounds(rows, first_row + own)) {
     long out_row = (batch_rows + own_row) * options.splits + split;
     if (has.stats) stats[out_row] = whole;
     if (has.residual) residual[out_row] = logsumexp(whole);
@@ -235,13 +238,15 @@ METAL_FUNC float reduce_scatter(thread Pack<float, SCORES>& S, uint lane) {
     if (r > 0) threadgroup_barrier(mem_flags::mem_threadgroup);
     REPEAT(i, VO_PACKS) {
       REPEAT(c, PACK) O[r][i].element[c] *= weight;
-      team_O[own_team][i * TEAM + member] = O[r][i];
+      subgroup_O[own_subgroup][i * SUBGROUP + member] = O[r][i];
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     int columns = in_bounds(rows, first_row + r) ? VO_DIM : 0;
     for (int c = key_group * LANES + int(lane); c < columns; c += key_groups * LANES) {
       float sum = 0.0f;
-      for (int t = first_team; t < end_team; ++t) sum += team_O[t][c / PACK].element[c % PACK];
+      for (int t = first_subgroup; t < end_subgroup; ++t) {
+        sum += subgroup_O[t][c / PACK].element[c % PACK];
+      }
       out[out_row * VO_DIM + c] = cast_to<Out>(sum);
     }
   }

@@ -1,4 +1,4 @@
-// A GEMV of several rows, on the matrix units. The weights go straight into registers, as in gemv.h.
+// A GEMV of several rows, on the matrix units. The weights go straight into registers.
 //
 // A product depends on the order of neither K nor the columns. So at each step a lane takes a block
 // of weights that it can load in whole lines, whichever way they lie, and x is read to match.
@@ -31,7 +31,8 @@ METAL_FUNC void multiply(thread Tile<HEIGHT, STRIP>& sums, X x, thread const Blo
   REPEAT(i, 2) x.load(xs[i], min(lane_row(lane), ROWS - 1), k + 8 * (lane_column(lane) + i));
   REPEAT(part, STEP / FRAGMENT) {
     Tile<HEIGHT, FRAGMENT> rows = {};
-    REPEAT(slot, 4) rows.element[element_at(rows, 0, slot)] = xs[slot % 2].element[2 * part + slot / 2];
+    REPEAT(slot, 4)
+      rows.element[element_at(rows, 0, slot)] = xs[slot % 2].element[2 * part + slot / 2];
     TileA<T, HEIGHT, FRAGMENT> a;
     to_a(a, rows);
     REPEAT(n, STRIP / FRAGMENT) {
@@ -52,7 +53,8 @@ METAL_FUNC void share_tile(threadgroup float* layers, thread const Tile<HEIGHT, 
                            uint tid) {
   uint row = block_row(tid);
   if (row >= uint(ROWS)) return;
-  threadgroup float* own = layers + (tid / LANES * ROWS + row) * STRIP + block_column(tid) * (STRIP / 4);
+  threadgroup float* own =
+      layers + (tid / LANES * ROWS + row) * STRIP + block_column(tid) * (STRIP / 4);
   REPEAT(slot, STRIP / 4) own[slot] = sums.element[element_at(sums, 0, slot)];
 }
 

@@ -6,9 +6,8 @@
 
 namespace packed {
 
-// A weight is scale * code + bias, or else a small float times a scale in E8M0 or in E4M3.
+// A weight is scale * code + bias, or else a small float times a scale: in E8M0 for mode 1, or E4M3.
 CONSTANT int AFFINE = 0;
-CONSTANT int MICROSCALED = 1;
 CONSTANT int NVFP4 = 2;
 
 template <int MODE_, int BITS_, int GROUP_, typename Scale_>

@@ -171,9 +171,9 @@ METAL_FUNC void ut_transform(Workspace workspace, threadgroup SharedScores& a_kk
 }
 
 // Scales and masks the scores, and stores them with the rest of the workspace.
-METAL_FUNC void finish(Workspace workspace, threadgroup SharedScores& a_kk, Scores scores, Rows valid,
-                       Rows gates, Rows betas, float scale, bool l2norm, bool for_backward,
-                       uint lane) {
+METAL_FUNC void finish(Workspace workspace, threadgroup SharedScores& a_kk, Scores scores,
+                       Rows valid, Rows gates, Rows betas, float scale, bool l2norm,
+                       bool for_backward, uint lane) {
   // Scaling the scores, instead of q and k, keeps those from being rounded again.
   Rows q_scales = scales_for(scores.q_squares, valid, scale, DELTA && l2norm);
   Rows k_scales = scales_for(scores.k_squares, valid, 1.0f, DELTA && l2norm);
@@ -258,7 +258,8 @@ METAL_FUNC void finish(Workspace workspace, threadgroup SharedScores& a_kk, Scor
                      tokens_of<ALIGNED>(k_from_start, head, shape.key_width),
                      tokens_of<ALIGNED>(k_to_end, head, shape.key_width)};
       channel_gate_scores(scores, workspace, out, queries, keys,
-                          tokens_of<ALIGNED>(g, head, shape.key_width), chunk, valid, gates[h], lane);
+                          tokens_of<ALIGNED>(g, head, shape.key_width), chunk, valid, gates[h],
+                          lane);
     } else {
       apply_scalar_gates(scores, workspace, gates[h], lane);
     }

@@ -232,7 +232,7 @@ def test_the_map_gives_the_rows_of_a_fused_projection():
     assert fused.paths == tuple(
         ("layers", 0, "mixer", x, "kernel") for x in ("beta_proj", "decay_proj")
     )
-    assert [rows.tolist() for rows in fused.rows] == [[0, 1, 4, 5], [2, 3, 6, 7]]
+    assert [part.rows.tolist() for part in fused.parts] == [[0, 1, 4, 5], [2, 3, 6, 7]]
 
 
 MEASURE_PEAK = """

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jax_metal_ops.cli import main
-from jax_metal_ops.cli._sample import for_terminal
+from jax_metal_ops.cli._terminal import for_terminal
 from jax_metal_ops.cli.train import SHIPPED_TEXT
 
 TINY = "--hidden-size 16 --mlp-size 16 --batch-size 2 --sequence-length 12"
@@ -135,7 +135,8 @@ def test_a_checkpoint_that_cannot_be_written_gets_one_message():
         ("--sequence-length 1", "--sequence-length must be at least 2"),
         ("--learning-rate nan", "--learning-rate: expected a finite number"),
         ("--learning-rate 0", "--learning-rate must be more than 0"),
-        ("--num-heads 3", "--hidden-size 64 must split equally into 3 heads"),
+        ("--num-heads 3", "--hidden-size 64 with --num-heads 3: "),
+        ("--mixers mamba2 --hidden-size 512 --num-heads 2", "mamba_head_dim"),
         ("--mixers mla", "some of attention, conv, gdn, gla, kda, mamba2, got 'mla'"),
         ("--mixers gdn,mamba", "gla, kda, mamba2, got 'mamba'"),
         ("--mixers gdn,kda --num-layers 1", "--mixers names 2 layers, but --num-layers is 1"),

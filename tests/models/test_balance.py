@@ -15,10 +15,7 @@ CONFIG = models.HybridConfig(
 IDS = np.random.default_rng(0).integers(32, size=(2, 9))
 
 
-@pytest.fixture(autouse=True)
-def _on_xla():
-    with jmo.default_implementation("xla"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_xla")
 
 
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])

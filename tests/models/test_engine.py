@@ -22,10 +22,7 @@ SAMPLED = {"temperature": 1.3, "top_k": 20, "repetition_penalty": 1.2, "seed": 7
 ROOM = 1100
 
 
-@pytest.fixture(autouse=True)
-def _on_xla():
-    with jmo.default_implementation("xla"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_xla")
 
 
 def prompt(length, seed=0):

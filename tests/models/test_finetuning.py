@@ -30,10 +30,7 @@ def chat(question, answer):
 CHATS = [chat("q" * (20 - 2 * n), "ab" * n) for n in range(1, 11)]
 
 
-@pytest.fixture(autouse=True)
-def _on_xla():
-    with jmo.default_implementation("xla"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_xla")
 
 
 @pytest.fixture(scope="module")

@@ -35,10 +35,7 @@ def capitals(prompts, completions, least, **_):
     return [x + sum(map(str.isupper, text)) for x, text in zip(least, completions, strict=True)]
 
 
-@pytest.fixture(autouse=True)
-def _on_xla():
-    with jmo.default_implementation("xla"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_xla")
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,6 @@ from flax import nnx
 from nn.harness import build, jitted, weights_of
 from support import assert_bitwise_equal, assert_close
 
-import jax_metal_ops as jmo
 from jax_metal_ops.models import HybridConfig, HybridLM, train, validation_loss
 
 CONFIG = HybridConfig(vocab_size=8, hidden_size=16, mlp_size=16, mixers=["conv"])
@@ -13,10 +12,7 @@ CYCLE = np.arange(200) % 7
 SMALL = {"batch_size": 4, "sequence_length": 10}
 
 
-@pytest.fixture(autouse=True)
-def _on_xla():
-    with jmo.default_implementation("xla"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_xla")
 
 
 def test_learns_a_cycle_and_compiles_its_step_once():

@@ -8,11 +8,11 @@ every sum is fixed, so results repeat bitwise.
 import math
 from collections.abc import Collection, Sequence
 
-from jax_metal_ops._sizes import LANES, ceil_div
+from jax_metal_ops._sizes import LANES, ceil_div, next_power_of_two
 from jax_metal_ops.fusion.codegen import scalar
 from jax_metal_ops.fusion.codegen.body import Body, Scalar, unrounded_as
 from jax_metal_ops.fusion.codegen.kernel import THREADS, Launch, pack_width, store
-from jax_metal_ops.fusion.grouping import Kernel
+from jax_metal_ops.fusion.grouping import Kernel, sources_of
 from jax_metal_ops.fusion.index import ZERO, Index
 from jax_metal_ops.fusion.ir import Node
 
@@ -20,10 +20,6 @@ from jax_metal_ops.fusion.ir import Node
 BUSY_THREADS = 2**18
 _PACKS_PER_THREAD = 4
 _MOST_COLUMN_SHARERS = 16
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def reduction_kernel(kernel: Kernel, roots: Collection[Node]) -> Launch:
@@ -44,8 +40,8 @@ class _Writer:
             self._width, self._rows_each = pack_width(arrays, self._length), 1
             self._steps = self._length // self._width
             # Rows too few to fill a threadgroup get all of its threads.
-            idle = min(THREADS // _power_of_two(self._rows), _power_of_two(self._steps))
-            wanted = _power_of_two(ceil_div(self._steps, _PACKS_PER_THREAD))
+            idle = min(THREADS // next_power_of_two(self._rows), next_power_of_two(self._steps))
+            wanted = next_power_of_two(ceil_div(self._steps, _PACKS_PER_THREAD))
             self._sharers = min(max(wanted, idle), THREADS)
         else:
             # Every accumulator of every thread passes through threadgroup memory.
@@ -55,7 +51,7 @@ class _Writer:
             wanted = ceil_div(BUSY_THREADS * self._width, self._rows)
             affordable = ceil_div(self._steps, _PACKS_PER_THREAD)
             most_sharers = max(_MOST_COLUMN_SHARERS, THREADS * self._width // self._rows)
-            self._sharers = min(_power_of_two(min(wanted, affordable, most_sharers)), THREADS)
+            self._sharers = min(next_power_of_two(min(wanted, affordable, most_sharers)), THREADS)
         self._across = THREADS // self._sharers
 
     def write(self) -> Launch:
@@ -182,12 +178,6 @@ def _passes(kernel: Kernel, roots: Collection[Node]) -> dict[Node, int]:
     """For each member, how many passes over a row must end before it is known."""
     passes: dict[Node, int] = {}
     for member in kernel.members:
-        waiting, visited, latest = list(member.inputs), set(), 0
-        while waiting:
-            if (x := waiting.pop()) in roots:
-                latest = max(latest, passes.get(x, 0))
-            elif x not in visited:
-                visited.add(x)
-                waiting += x.inputs
+        latest = max((passes.get(x, 0) for x in sources_of(member.inputs, roots)), default=0)
         passes[member] = latest + (member.op == "result")
     return passes

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jax_metal_ops._sizes import previous_power_of_two
 from jax_metal_ops.fusion import folds, ir, views
 from jax_metal_ops.fusion.index import Index, Indices
 from jax_metal_ops.fusion.ir import BOOL, INT32, Node, View, apply, where
@@ -45,7 +46,7 @@ def argsort(keys: Sequence[Node]) -> Node:
     run = min(max(_MOST_COMPARISONS // (rows * length), _SHORTEST_RUN), length)
     if rows * length * run > MOST_ELEMENTS:
         raise Unsupported("it sorts over 2**26 elements; split the batch")
-    run = length if run == length else 1 << run.bit_length() - 1
+    run = length if run == length else previous_power_of_two(run)
     keys = [views.stored(key) for key in keys]
     order = _sorted_runs(keys, run)
     while run < length:

@@ -14,11 +14,7 @@ from jax_metal_ops.nn.mixers.context import Context, KVCache
 from jax_metal_ops.nn.mixers.ring import RingCache
 from jax_metal_ops.nn.mixers.slots import map_slots
 from jax_metal_ops.nn.settings import Settings, activation_dtype
-
-
-def zero_padding(x: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
-    """Keeps padding's values and cotangents, which may be NaN, out of the weights' gradients."""
-    return x if segment_ids is None else jnp.where(segment_ids[..., None] >= 0, x, 0)
+from jax_metal_ops.ops.documents.reference import zero_padding
 
 
 def split_heads(x: jax.Array, width: int) -> jax.Array:

@@ -81,9 +81,8 @@ class Blocks(NamedTuple):
 
     def preceding(self, clean: jax.Array, count: int) -> jax.Array:
         """The `count` rows of `clean` [B,T,C] before each block, in its document: [B*N,count,C]."""
-        batch, length, channels = clean.shape
-        # Under `fuse`, the gradient of a pad or of a gather would run on the host.
-        padded = jnp.concatenate([jnp.zeros((batch, count, channels), clean.dtype), clean], axis=1)
+        _, length, channels = clean.shape
+        padded = jnp.pad(clean, ((0, 0), (count, 0), (0, 0)))
         shifts = range(0, max(count, 1), self.size)
         parts = [self.cut(padded[:, at : at + length])[:, :, : count - at] for at in shifts]
         inside = jnp.arange(count, 0, -1, dtype=jnp.int32) <= self.history[..., None]

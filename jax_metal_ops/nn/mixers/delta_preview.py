@@ -29,7 +29,7 @@ class DeltaPreview(nnx.Module):
         self, taps: Arrays, heads: int, key_dim: int, decay_history: bool, dtype: DTypeLike
     ) -> None:
         self.decay_history = decay_history
-        # One tap leaves no look ahead, and a run's checkpoint cannot hold an empty weight.
+        # One tap leaves no look ahead.
         reach = taps[0].shape[1] - 1
         self.q_conv_right, self.k_conv_right, self.v_conv_right = (
             nnx.Param(jnp.zeros((len(left), reach), dtype)) if reach else None for left in taps

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_metal_ops._sizes import LANES, ceil_div
+from jax_metal_ops._sizes import LANES, ceil_div, next_power_of_two, previous_power_of_two
 from jax_metal_ops.ops.attention.launcher import Launcher
-from jax_metal_ops.ops.launch import pack_width
+from jax_metal_ops.ops.launch import dtype_or_float32, pack_width
 from jax_metal_ops.runtime.device import TileTable
 from jax_metal_ops.runtime.plan import Buffer
 from jax_metal_ops.runtime.shader import Shader
@@ -60,13 +60,15 @@ def vector_attention(call: Launcher, results: Buffers) -> None:
     inputs, budget = call.inputs, _BUDGETS[call.plan.target.device]
     pack = pack_width(inputs.query, call.qk_dim, call.vo_dim)
     # Eight columns for each lane, until a head needs the whole simdgroup.
-    team = min(max(_power_above(ceil_div(max(call.qk_dim, call.vo_dim), 8)), 8), LANES)
-    qk, vo = (ceil_div(dim, team * pack) * pack for dim in (call.qk_dim, call.vo_dim))
+    subgroup = min(max(next_power_of_two(ceil_div(max(call.qk_dim, call.vo_dim), 8)), 8), LANES)
+    qk, vo = (ceil_div(dim, subgroup * pack) * pack for dim in (call.qk_dim, call.vo_dim))
     per_key = ceil_div((qk + vo) * call.itemsize, 4)
-    rows = _power_below((budget.registers - per_key) // (qk + vo))
-    rows = min(rows, _power_above(call.query_rows), 4)
-    keys = min(_power_below((budget.registers - rows * (qk + vo)) // per_key), team // rows, 4)
-    row_groups = min(_power_above(ceil_div(call.query_rows, rows)), _SIMDGROUPS)
+    rows = previous_power_of_two((budget.registers - per_key) // (qk + vo))
+    rows = min(rows, next_power_of_two(call.query_rows), 4)
+    keys = min(
+        previous_power_of_two((budget.registers - rows * (qk + vo)) // per_key), subgroup // rows, 4
+    )
+    row_groups = min(next_power_of_two(ceil_div(call.query_rows, rows)), _SIMDGROUPS)
     blocks = call.bh_count * ceil_div(call.query_rows, rows * row_groups)
     reach = min(call.keys, call.options.key_range + call.queries)
     splits = min(budget.groups // blocks, budget.most_splits, reach // _MIN_SPLIT)
@@ -75,14 +77,14 @@ def vector_attention(call: Launcher, results: Buffers) -> None:
         shader = Shader(
             "attention/decode",
             T=inputs.query.dtype,
-            Bias=jnp.float32 if inputs.bias is None else inputs.bias.dtype,
+            Bias=dtype_or_float32(inputs.bias),
             Out=results["out"].dtype,
             Sink=call.sink_dtype,
             QK_DIM=call.qk_dim,
             VO_DIM=call.vo_dim,
             PACK=pack,
             Word=jnp.uint32 if pack * call.itemsize >= 4 else jnp.uint16,
-            TEAM=team,
+            SUBGROUP=subgroup,
             ROWS=rows,
             KEYS=keys,
             SIMDGROUPS=_SIMDGROUPS,
@@ -137,11 +139,3 @@ def split_keys(
         vo_dim=call.vo_dim,
         **results,
     )
-
-
-def _power_above(n: int) -> int:
-    return 1 << (n - 1).bit_length()
-
-
-def _power_below(n: int) -> int:
-    return 1 << max(n, 1).bit_length() - 1

@@ -4,12 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-
 from jax_metal_ops._sizes import FRAGMENT, ceil_div, round_up
 from jax_metal_ops.ops.attention.dropout import Dropout
 from jax_metal_ops.ops.attention.inputs import Inputs, Options
 from jax_metal_ops.ops.attention.tiles import Pass, Tiles, choose_tiles, fit_memory
+from jax_metal_ops.ops.launch import dtype_or_float32
 from jax_metal_ops.runtime.plan import Plan
 from jax_metal_ops.runtime.shader import Shader
 
@@ -41,7 +40,7 @@ class Launcher:
         self.gqa_factor = self.heads // self.kv_heads
         self.query_rows = self.queries * self.gqa_factor
         self.itemsize = inputs.query.dtype.itemsize
-        self.sink_dtype = jnp.float32 if inputs.sinks is None else inputs.sinks.dtype
+        self.sink_dtype = dtype_or_float32(inputs.sinks)
         changes_scores = inputs.has_additive_mask or options.softcap is not None
         self.scale_first = changes_scores or not 1e-6 < options.scale < 1e6
         # attention::Params, in shaders/attention/params.h.
@@ -109,7 +108,7 @@ class Launcher:
             f"attention/{stem}",
             self.plan.target.device.for_operands(self.itemsize),
             T=inputs.query.dtype,
-            Bias=jnp.float32 if inputs.bias is None else inputs.bias.dtype,
+            Bias=dtype_or_float32(inputs.bias),
             QK_DIM=qk_dim,
             VO_DIM=vo_dim,
             QK_COLUMNS=qk_columns,

@@ -4,12 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jax_metal_ops.ops.documents.reference import find_documents
+from jax_metal_ops.ops.documents.reference import find_documents, zero_padding
 from jax_metal_ops.ops.rounding import rounded
-
-
-def _without_padding(x: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
-    return x if segment_ids is None else jnp.where(segment_ids[:, :, None] >= 0, x, 0)
 
 
 @jax.custom_jvp
@@ -40,7 +36,7 @@ def _round_results(
     elif state is not None and segment_ids is not None:
         idle = jnp.all(segment_ids < 0, axis=1)
         final_state = _select_bits(idle[:, None, None], state, final_state)
-    return _without_padding(y, segment_ids).astype(dtype), final_state
+    return zero_padding(y, segment_ids).astype(dtype), final_state
 
 
 def _convolve(
@@ -88,7 +84,7 @@ def causal_conv1d(
     segment_ids: jax.Array | None,
     activation: str | None,
 ) -> tuple[jax.Array, jax.Array]:
-    inputs = _without_padding(x, segment_ids).astype(jnp.float32)
+    inputs = zero_padding(x, segment_ids).astype(jnp.float32)
     y, final_state = _convolve(inputs, weight, state, segment_ids)
     if bias is not None:
         y += bias.astype(jnp.float32)[None, None]
@@ -100,6 +96,6 @@ def causal_conv1d(
 def gated_short_conv(
     x: jax.Array, weight: jax.Array, state: jax.Array | None, segment_ids: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-    b, c, values = jnp.split(_without_padding(x, segment_ids).astype(jnp.float32), 3, axis=-1)
+    b, c, values = jnp.split(zero_padding(x, segment_ids).astype(jnp.float32), 3, axis=-1)
     y, final_state = _convolve(rounded(b * values, x.dtype), weight, state, segment_ids)
     return _round_results(c * y, final_state, state, segment_ids, x.dtype)

@@ -13,8 +13,7 @@ import jax.numpy as jnp
 from jax_metal_ops._sizes import FRAGMENT, LANES, ceil_div
 from jax_metal_ops.ops.delta_rule.segments import GROUP_CHUNKS, Pass, join_segments, split_rows
 from jax_metal_ops.ops.documents.plan import find_documents
-from jax_metal_ops.ops.launch import gradient_buffers
-from jax_metal_ops.ops.row_slices import dtype_or_float32
+from jax_metal_ops.ops.launch import dtype_or_float32, gradient_buffers
 from jax_metal_ops.runtime.device import Device, TileTable
 from jax_metal_ops.runtime.op import Gradients
 from jax_metal_ops.runtime.plan import Buffer, Plan
@@ -28,6 +27,8 @@ _SIMDGROUPS = 4
 _RESIDENT_RECURRENCES = 3
 # With scalar gates, the value heads of a key head share their scores before the decays.
 _MOST_SHARING_HEADS = 8
+# CHUNK_DECAY in shaders/recurrence/chunk.h.
+_CHUNK_DECAY_ROW = 24
 _DECAYED = ("q_from_start", "k_from_start", "k_to_end")
 # The inputs whose gradients need the saved chunk states, and not just the reverse scan.
 _NEED_STATES = ("q", "k", "g", "beta")
@@ -138,8 +139,8 @@ class _Kernels:
         """Each chunk's workspace and, with a gate for each channel, its decayed q and k."""
         allocate = self.plan.output if for_backward else self.plan.scratch
         # DeltaLayout::ROWS in the shaders.
-        common, matrices = (24 + self.key_tiles, 2) if self.per_channel else (25, 3)
-        rows = common + matrices * FRAGMENT * self.is_delta
+        decays, matrices = (self.key_tiles, 2) if self.per_channel else (1, 3)
+        rows = _CHUNK_DECAY_ROW + decays + matrices * FRAGMENT * self.is_delta
         workspaces = allocate((self.all_heads, self.chunks, rows, FRAGMENT), jnp.float32)
         prepared: dict[str, Any] = {"workspaces": workspaces}
         if self.per_channel:

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_metal_ops._sizes import next_power_of_two
 from jax_metal_ops.ops.documents.reference import find_documents
 
 L2NORM_EPSILON = 1e-6
@@ -57,7 +58,7 @@ def gated_delta_rule(
     q, k = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (q, k))
 
     longest = 64 if g.shape[3] == 1 and k.shape[3] >= 64 else 32
-    size = min(longest, 1 << (length - 1).bit_length())
+    size = min(longest, next_power_of_two(length))
     chunks = (_to_chunks(x, size) for x in (q, k, v, jnp.maximum(g, _FORGET), *betas))
     precision = None if dtype == jnp.bfloat16 else "highest"
     out, state = _scan_chunks(initial_state, *chunks, precision=precision)

@@ -30,3 +30,8 @@ def find_documents(segment_ids: jax.Array) -> tuple[Span, Span]:
     first = jnp.min(jnp.where(real, t, length), axis=1, initial=length)
     documents = Span(jnp.where(real, start, t), jnp.where(real, end, t))
     return documents, Span(jnp.minimum(first, last), last)
+
+
+def zero_padding(x: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
+    """Keeps padding's values and cotangents, which may be NaN, out of the weights' gradients."""
+    return x if segment_ids is None else jnp.where(segment_ids[..., None] >= 0, x, 0)

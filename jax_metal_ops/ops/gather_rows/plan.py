@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_metal_ops._sizes import ceil_div
+from jax_metal_ops._sizes import ceil_div, next_power_of_two
 from jax_metal_ops.ops.launch import pack_width
 from jax_metal_ops.ops.packed.array import Weights
 from jax_metal_ops.ops.packed.plan import PackedBuffer, unpack_rows, weights_input
@@ -23,7 +23,7 @@ class _Launcher:
         self.plan = plan
         self.width = table.shape[1]
         pack = pack_width(table, self.width)
-        self.across = min(1 << (self.width // pack - 1).bit_length(), _THREADS)
+        self.across = min(next_power_of_two(self.width // pack), _THREADS)
         self.shader = Shader(
             "gather/gather_rows",
             T=table.dtype,

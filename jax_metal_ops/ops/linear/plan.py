@@ -5,7 +5,7 @@ import math
 import jax
 import numpy as np
 
-from jax_metal_ops._sizes import LANES, ceil_div, round_up
+from jax_metal_ops._sizes import LANES, ceil_div, next_power_of_two, round_up
 from jax_metal_ops.ops.gemm import GemmOperand, GemmPlanner, as_matrix
 from jax_metal_ops.ops.launch import gradient_buffers, pack_width, sum_rows
 from jax_metal_ops.ops.packed.array import Weights
@@ -36,7 +36,7 @@ def _gemv(
     assert isinstance(weights.buffer, Buffer)
     device = planner.plan.target.device
     (rows, inner), columns = x.shape, weights.columns
-    padded_rows = 1 << (rows - 1).bit_length()
+    padded_rows = next_power_of_two(rows)
     if weights.transposed:
         inner_pack, own_columns = pack_width(weights.buffer, inner), _TRANSPOSED_COLUMNS
         strip, step = _THREADS // LANES * own_columns, LANES * inner_pack

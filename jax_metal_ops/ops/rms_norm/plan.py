@@ -4,10 +4,9 @@ from typing import Any
 
 import jax
 
-from jax_metal_ops.ops.launch import gradient_buffers, sum_rows
+from jax_metal_ops.ops.launch import dtype_or_float32, gradient_buffers, sum_rows
 from jax_metal_ops.ops.row_slices import (
     THREADS,
-    dtype_or_float32,
     norm_constants,
     row_layout,
     rows_and_rounds,

@@ -5,11 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_metal_ops._sizes import ceil_div
-from jax_metal_ops.ops.launch import gradient_buffers, pack_width, sum_rows
+from jax_metal_ops._sizes import ceil_div, next_power_of_two
+from jax_metal_ops.ops.launch import dtype_or_float32, gradient_buffers, pack_width, sum_rows
 from jax_metal_ops.ops.row_slices import (
     THREADS,
-    dtype_or_float32,
     norm_constants,
     split_weight_gradient,
 )
@@ -40,7 +39,7 @@ def _prepare(
     heads, width = x.shape[2:]
     pack = pack_width(x, width, inv_freq.size)
     slots = ceil_div(width, 2 * pack)
-    row_threads = min(1 << (slots - 1).bit_length(), THREADS)
+    row_threads = min(next_power_of_two(slots), THREADS)
     shader = Shader(
         "norm/rope",
         T=x.dtype,

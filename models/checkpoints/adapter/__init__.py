@@ -22,7 +22,7 @@ from jax_metal_ops.models.checkpoints.families import read_config as read_model_
 from jax_metal_ops.models.checkpoints.trained_tokenizer import trained_tokenizer
 from jax_metal_ops.models.extra import require
 from jax_metal_ops.models.hub import resolve_folder
-from jax_metal_ops.models.model import HybridLM
+from jax_metal_ops.models.model import HybridLM, check_model
 from jax_metal_ops.models.quantization import change_formats
 from jax_metal_ops.nn.lora import adapters, attach
 from jax_metal_ops.nn.quantization import formats_of
@@ -70,7 +70,7 @@ def encode_adapter(
     model: HybridLM, format: str, checkpoint_names: bool = False
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The config and the tensors that `save_adapter` writes. It refuses what that would."""
-    check = _checked("save_adapter", model)
+    check = check_model("save_adapter", model)
     check.one_of("format", format, tuple(FORMATS))
     if check.flag("checkpoint_names", checkpoint_names) and format != "peft":
         check.refuse("checkpoint_names", "be False for mlx-lm's format", True)
@@ -98,7 +98,7 @@ def load_adapter(
     embedding, the head and norms. An option or tensor that the model could not follow exactly is
     refused by name, and the model is then unchanged.
     """
-    _checked("load_adapter", model)
+    check_model("load_adapter", model)
     if adapters(model):
         raise ValueError("load_adapter: the model has an adapter already; merge it first")
     folder = resolve_folder(folder_or_hub_id, revision, [CONFIG, *WEIGHTS.values()])
@@ -120,10 +120,3 @@ def format_of(folder_or_hub_id: str | os.PathLike[str]) -> str:
     folder = resolve_folder(folder_or_hub_id, None, [CONFIG])
     with files.reading(folder):
         return read_config(folder)[1]
-
-
-def _checked(caller: str, model: HybridLM) -> Settings:
-    check = Settings(caller)
-    if not isinstance(model, HybridLM):
-        check.refuse("model", "be a HybridLM", type(model).__name__, TypeError)
-    return check

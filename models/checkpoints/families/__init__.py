@@ -26,7 +26,7 @@ from jax_metal_ops.models.checkpoints.families import (
 )
 from jax_metal_ops.models.checkpoints.keys import Keys
 from jax_metal_ops.models.checkpoints.layout import Layout
-from jax_metal_ops.models.checkpoints.mlx import Recipe
+from jax_metal_ops.models.checkpoints.mlx import QuantizationConfig
 from jax_metal_ops.models.checkpoints.quantization import read_formats
 from jax_metal_ops.models.config import HybridConfig
 
@@ -72,7 +72,7 @@ def read_config(raw: Mapping[str, Any]) -> HybridConfig:
     """The model that the content of a config.json describes."""
     keys = Keys(raw)
     keys.only("model_type", *FAMILIES)
-    Recipe(raw)
+    QuantizationConfig(raw)
     config = FAMILIES[keys.get("model_type")].read_config(keys)
     return dataclasses.replace(config, **read_formats(raw, "config.json"))
 
