@@ -1,10 +1,10 @@
 """`jit`: `jax.jit` and `nnx.jit`, with the whole function compiled for the GPU."""
 
-import contextlib
 import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +13,17 @@ import numpy as np
 
 from jax_metal_ops.fusion.replay import importer_for, replay
 from jax_metal_ops.fusion.rules import Importer
-from jax_metal_ops.fusion.tracing import is_array, is_nnx_object, trace
+from jax_metal_ops.fusion.tracing import (
+    has_equinox_modules,
+    has_nnx_objects,
+    is_array,
+    is_nnx_object,
+    keeping_ties,
+    trace,
+    with_ties,
+)
 from jax_metal_ops.runtime.choice import Implementation, default_implementation
-from jax_metal_ops.runtime.mapping import call_with_vmap_rule
+from jax_metal_ops.runtime.mapping import call_compiled
 
 _NUMBERS = (bool, int, float, complex)
 
@@ -33,8 +41,8 @@ def jit(
     """Compiles `fn` for the GPU, in as few submissions as it can. `explain` tells how few.
 
     It replaces `jax.jit` and `nnx.jit`, also as a decorator, and updates NNX arguments as the
-    latter does. Leaves that are not arrays are static, as in Equinox's modules. With no GPU, XLA
-    runs the function.
+    latter does. Leaves that are neither arrays nor numbers are static, and beside an Equinox module
+    numbers are too. With no GPU, XLA runs the function.
 
     Args:
         implementation: what runs it, and the default of the ops in it.
@@ -66,7 +74,7 @@ class _Static:
 
 
 class Jitted:
-    """What `jit` returns."""
+    """What `jit` returns. Its methods are `jax.jit`'s, or `nnx.jit`'s for NNX arguments."""
 
     def __init__(
         self, fn: Callable[..., Any], implementation: Implementation, options: dict[str, Any]
@@ -81,11 +89,10 @@ class Jitted:
         def traced(*args: Any, **kwargs: Any) -> Any:
             given = [leaf.value for leaf in _leaves((args, kwargs)) if isinstance(leaf, _Static)]
             args, kwargs = _unwrapped((args, kwargs))
-            named = default_implementation(implementation) if implementation else None
-            with named or contextlib.nullcontext(), trace(fn, args, kwargs) as pure:
-                spent = [index for index, owner in enumerate(pure.owners) if owner in donated]
-                importer = importer_for(pure.jaxpr, None)
-                result = pure.finish(_compiled(pure.jaxpr, pure.arrays, importer, spent))
+            with default_implementation(implementation) if implementation else nullcontext():
+                result = _run(fn, args, kwargs, donated)
+            if has_equinox_modules((args, kwargs, result)):
+                return _all_wrapped(result)
 
             def wrapped(leaf: Any) -> Any:
                 """A new number, such as a step's count, becomes an array, as under `jax.jit`."""
@@ -95,39 +102,60 @@ class Jitted:
             return jax.tree.map(wrapped, result, is_leaf=is_nnx_object)
 
         self._traced = traced
-        self._of_arrays = jax.jit(traced, **options)
+
+    @functools.cached_property
+    def _of_arrays(self) -> Any:
+        @functools.wraps(self._traced, updated=())
+        def of_arrays(*args: Any, **kwargs: Any) -> Any:
+            return keeping_ties(self._traced(*args, **kwargs))
+
+        return jax.jit(of_arrays, **self._options)
 
     @functools.cached_property
     def _of_objects(self) -> Any:
         return sys.modules["flax.nnx"].jit(self._traced, **self._options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _unwrapped(self._apply("__call__", args, kwargs))
+        return _unwrapped(with_ties(self._apply("__call__", args, kwargs)))
 
     def __get__(self, owner: Any, kind: Any = None) -> Any:
         return self if owner is None else functools.partial(self, owner)
 
+    def trace(self, *args: Any, **kwargs: Any) -> Any:
+        return self._apply("trace", args, kwargs)
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        return _unwrapped(with_ties(self._apply("eval_shape", args, kwargs)))
+
     def lower(self, *args: Any, **kwargs: Any) -> Any:
-        """As `jax.jit`'s, or `nnx.jit`'s for NNX arguments."""
         return self._apply("lower", args, kwargs)
 
     def _apply(self, method: str, args: Any, kwargs: Any) -> Any:
-        leaves = _leaves((args, kwargs))
-        run = getattr(
-            self._of_objects if any(map(is_nnx_object, leaves)) else self._of_arrays, method
-        )
+        jitted = self._of_objects if has_nnx_objects((args, kwargs)) else self._of_arrays
+        run, leaves = getattr(jitted, method), _leaves((args, kwargs))
         if all(is_array(leaf) or is_nnx_object(leaf) for leaf in leaves):
             return run(*args, **kwargs)
-        # A bare number, such as a rate or a step, is traced if it can be, so that a new value
-        # compiles nothing. The result is the same.
-        if not self._needs_numbers and any(isinstance(leaf, _NUMBERS) for leaf in leaves):
-            traced = jax.tree.map(_wrapped_unless_number, (args, kwargs), is_leaf=_is_no_container)
-            with contextlib.suppress(TypeError, IndexError):
+        # `jax.jit` traces numbers, and Equinox's `filter_jit` does not.
+        has_numbers = any(isinstance(leaf, _NUMBERS) for leaf in leaves)
+        traces_numbers = has_numbers and not has_equinox_modules((args, kwargs))
+        if traces_numbers and not self._needs_numbers:
+            traced = jax.tree.map(_wrapped_unless_number, (args, kwargs), is_leaf=is_nnx_object)
+            with suppress(TypeError, IndexError):
                 return run(*traced[0], **traced[1])
         args, kwargs = _all_wrapped((args, kwargs))
         result = run(*args, **kwargs)
-        self._needs_numbers |= any(isinstance(leaf, _NUMBERS) for leaf in leaves)
+        self._needs_numbers |= traces_numbers
         return result
+
+
+def _run(fn: Callable[..., Any], args: Any, kwargs: Any, donated: Collection[Any]) -> Any:
+    # Under `disable_jit`, and when `debug_nans` looks for the cause, nothing is being traced.
+    if not isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer):
+        return fn(*args, **kwargs)
+    with trace(fn, args, kwargs) as pure:
+        spent = [index for index, owner in enumerate(pure.owners) if owner in donated]
+        importer = importer_for(pure.jaxpr, None)
+        return pure.finish(_compiled(pure.jaxpr, pure.arrays, importer, spent))
 
 
 def _donated(fn: Callable[..., Any], positions: Iterable[int], names: Iterable[str]) -> set[Any]:
@@ -143,10 +171,6 @@ def _leaves(tree: Any) -> list[Any]:
     return jax.tree.leaves(tree, lambda node: isinstance(node, _Static) or is_nnx_object(node))
 
 
-def _is_no_container(node: Any) -> bool:
-    return not isinstance(node, tuple | list | dict)
-
-
 def _wrapped(leaf: Any) -> Any:
     is_dynamic = is_array(leaf) or is_nnx_object(leaf) or isinstance(leaf, np.generic)
     return leaf if is_dynamic else _Static(leaf, type(leaf))
@@ -156,8 +180,8 @@ def _all_wrapped(tree: Any) -> Any:
     return jax.tree.map(_wrapped, tree, is_leaf=is_nnx_object)
 
 
-def _wrapped_unless_number(node: Any) -> Any:
-    return node if isinstance(node, _NUMBERS) else _all_wrapped(node)
+def _wrapped_unless_number(leaf: Any) -> Any:
+    return leaf if isinstance(leaf, _NUMBERS) else _wrapped(leaf)
 
 
 def _unwrapped(tree: Any) -> Any:
@@ -175,6 +199,9 @@ def _compiled(
 
     if importer is None:
         return plain(*arrays)
+    if any(isinstance(x, jax.Ref) for x in (*jaxpr.consts, *arrays)):
+        # A custom derivative cannot hold their effects.
+        return replay(jaxpr, arrays, importer, True, donated)
     if any(isinstance(constant, jax.core.Tracer) for constant in jaxpr.consts):
         # A custom derivative reaches only arguments, so what the function closes over becomes one.
         lifted = functools.partial(jax.core.eval_jaxpr, jaxpr.jaxpr)
@@ -188,12 +215,8 @@ def _compiled(
 
     forward = functools.partial(_forward, plain, importer)
     run.defvjp(forward, functools.partial(_backward, jaxpr.in_avals, importer), symbolic_zeros=True)
-
-    def mapped(arrays: Any, axes: Any, results: Any) -> list[Any]:
-        """Compiles the mapped function, in which ops can still join the new axis to their rows."""
-        return _compiled_call(jax.vmap(plain, tuple(axes)), importer, *arrays)
-
-    return call_with_vmap_rule(lambda arrays: run(*arrays), list(arrays), mapped)
+    # Compiling the mapped function lets ops join the new axis to their rows.
+    return call_compiled(run, plain, lambda fn, *xs: _compiled_call(fn, importer, *xs), arrays)
 
 
 def _forward(fn: Callable[..., list[Any]], importer: Importer, *primals: Any) -> Any:

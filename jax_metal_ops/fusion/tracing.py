@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -34,6 +34,10 @@ class _Split:
     @classmethod
     def tree_unflatten(cls, graphdef: Any, children: tuple[Any]) -> "_Split":
         return cls(graphdef, *children)
+
+
+class _Tied(NamedTuple):
+    tree: Any
 
 
 @contextlib.contextmanager
@@ -72,6 +76,49 @@ def is_array(leaf: Any) -> bool:
 def is_nnx_object(node: Any) -> bool:
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(node, (nnx.Pytree, nnx.Variable))
+
+
+def has_nnx_objects(tree: Any) -> bool:
+    """Apart from the variables of an `nnx.State`, which is Flax's way to pass plain data."""
+    leaves = jax.tree.leaves(
+        tree, lambda x: is_nnx_object(x) or _is_instance(x, "flax.nnx", "State")
+    )
+    return any(map(is_nnx_object, leaves))
+
+
+def has_equinox_modules(tree: Any) -> bool:
+    def is_module(node: Any) -> bool:
+        return _is_instance(node, "equinox", "Module")
+
+    return any(map(is_module, jax.tree.leaves(tree, lambda x: is_module(x) or is_nnx_object(x))))
+
+
+def keeping_ties(tree: Any) -> Any:
+    """Splits its NNX modules if they share variables, which `jax.jit` would part."""
+
+    def is_module(node: Any) -> bool:
+        return _is_instance(node, "flax.nnx", "Pytree")
+
+    modules = list(filter(is_module, jax.tree.leaves(tree, is_nnx_object)))
+    held = jax.tree.leaves(modules, lambda x: _is_instance(x, "flax.nnx", "Variable"))
+    variables = [id(x) for x in held if is_nnx_object(x)]
+    if len(set(variables)) == len(variables):
+        return tree
+    with sys.modules["flax.nnx"].split_context() as context:
+        return _Tied(_map(lambda node: _Split(*context.split(node)), is_module, tree))
+
+
+def with_ties(tree: Any) -> Any:
+    """Undoes `keeping_ties`."""
+    if not isinstance(tree, _Tied):
+        return tree
+    with sys.modules["flax.nnx"].merge_context() as context:
+        return _map(lambda node: context.merge(node.graphdef, node.state), _is_split, tree.tree)
+
+
+def _is_instance(node: Any, module: str, name: str) -> bool:
+    """Imports nothing: no value has the type of a library that is not loaded."""
+    return isinstance(node, getattr(sys.modules.get(module), name, ()))
 
 
 def _is_split(node: Any) -> bool:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import nnx, struct
 from flax.training.train_state import TrainState
 from support import assert_close
 
@@ -203,6 +203,83 @@ def test_an_equinox_step(implementation):
         return first, step(model, jax.random.key(2))[1]
 
     assert_close(run(jmo.jit(step)), run(eqx.filter_jit(step)))
+
+
+def test_an_nnx_state_is_copied(implementation):
+    graphdef, state = nnx.split(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+
+    def step(state, x):
+        model = nnx.merge(graphdef, state)
+        return model(x), nnx.state(model)["rngs"]["count"][...]
+
+    expected, compiled = jax.jit(step)(state, X), jmo.jit(step)
+    assert_close([compiled(state, X), compiled(state, X)], [expected] * 2)
+    assert state["rngs"]["count"][...] == 0
+
+
+def test_weights_tied_inside_stay_tied(implementation):
+    def tied():
+        first, second = (nnx.Linear(2, 2, rngs=nnx.Rngs(n)) for n in range(2))
+        second.kernel = first.kernel
+        return nnx.Sequential(first, second), "tied"
+
+    model, word = jmo.jit(tied)()
+    assert model.layers[0].kernel is model.layers[1].kernel and word == "tied"
+    assert_close(model(X[:, :2]), tied()[0](X[:, :2]))
+
+
+def test_numbers_in_dataclasses_are_traced(implementation):
+    @struct.dataclass
+    class Game:
+        done: bool
+        rate: float
+
+    traces = []
+    step = jmo.jit(lambda game, x: traces.append(game) or x * ~game.done * game.rate)
+    assert_close([step(Game(False, rate), X) for rate in (1.0, 2.0)], [X, 2 * X])
+    assert len(traces) == 1
+    assert_close(step.lower(Game(True, 1.0), X).compile()(Game(False, 3.0), X), 3 * X)
+
+
+def test_numbers_beside_an_equinox_module_stay_numbers(implementation):
+    dropout = jmo.jit(lambda: eqx.nn.Dropout(0.5))()
+    assert type(dropout.p) is float and dropout.inference is False
+    doubled = jmo.jit(lambda module, x, flag: 2 * x if flag is True else x)
+    assert_close(doubled(dropout, X, True), 2 * X)
+
+
+def test_vmap_with_a_named_axis_and_unmapped_results(implementation):
+    def centred(row, count):
+        mean = jax.lax.pmean(row, "rows")
+        return (row - mean) * jax.lax.axis_index("rows"), jax.lax.pmax(mean, "rows"), count + 1
+
+    ours, theirs = (
+        jax.vmap(f, (0, None), (0, None, None), "rows") for f in (jmo.jit(centred), centred)
+    )
+    assert_close(ours(X, Y), theirs(X, Y))
+    report = jmo.explain(ours, X, Y)
+    assert report.submissions == submissions(implementation, 1)
+    assert implementation == "xla" or not report.host
+    index = jmo.jit(lambda: jax.lax.axis_index("rows"))
+    assert jax.vmap(index, axis_name="rows", axis_size=3)().tolist() == [0, 1, 2]
+
+
+def test_refs_are_written(implementation):
+    def add(given, x):
+        given[...] += layer(x, W)
+        closed_over[...] = 2 * given[...]
+
+    argument, closed_over = jax.new_ref(jnp.array(Y)), jax.new_ref(jnp.array(Y))
+    jmo.jit(add)(argument, X)
+    assert_close([argument[...], closed_over[...]], [Y + layer(X, W), 2 * (Y + layer(X, W))])
+
+
+def test_debugging_runs_the_function_eagerly(implementation):
+    with jax.disable_jit():
+        assert jmo.jit(lambda x: float(x[0, 0]))(X) == X[0, 0]
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="encountered in log"):
+        jmo.jit(lambda x: jnp.log(x) + 1)(X)
+    assert jmo.jit(layer).eval_shape(X, W).shape == X.shape
 
 
 def test_mistakes_are_named(implementation):

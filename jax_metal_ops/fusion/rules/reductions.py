@@ -20,6 +20,15 @@ def _reduce_by(context: Context, x: Node, *, axes: Sequence[int]) -> Node:
     return folds.reduce_by(OPS.get(name, name), x, axes)
 
 
+@rule("psum", "pmax", "pmin")
+def _collective(context: Context, x: Node, *, axes: Sequence[Any]) -> Node:
+    """`vmap` turns its axis's name into a position."""
+    if not all(isinstance(axis, int) for axis in axes):
+        raise Unsupported("it is over devices")
+    name = context.equation.name[1:]
+    return folds.reduce_by(OPS.get(name, name), x, axes)
+
+
 def position_of_extreme(x: Node, axis: int, op: str) -> Node:
     """That of the first "max" or "min" along an axis. A NaN beats every number."""
     (worst,) = folds.monoid(op, x.dtype).identities

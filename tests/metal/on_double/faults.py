@@ -120,7 +120,7 @@ def test_idle_buffers_make_way_for_a_new_one(double):
 def test_out_of_memory_at_commit_says_so_and_empties_the_pool(double, which, code, text):
     assert fill_the_pool(double) >= 4
     double.inject("execution", double.enums[code], text, skip=which, times=1)
-    with pytest.raises(ERRORS, match="RESOURCE_EXHAUSTED: .* GPU memory while running add: "):
+    with pytest.raises(ERRORS, match=r"RESOURCE_EXHAUSTED: .* GPU memory while running add: "):
         assert_adds(chain([90_000] * 2))
     assert double.take("living").count("MTLBuffer") == 1
     assert_adds(chain([90_000] * 2))
