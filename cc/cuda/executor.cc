@@ -15,7 +15,7 @@ struct Function {
 constexpr double kFewestInGraph = 16, kMostInGraph = 4096;
 // More scratch means long kernels, which hide a stream's costs and would wait for a graph's
 // updates.
-constexpr uint64_t kSteadyScratchBytes = 16 << 20;
+constexpr uint64_t kSteadyScratchBytes = 64 << 20;
 
 bool suits_a_graph(const Program& program) {
   double launches = 0;

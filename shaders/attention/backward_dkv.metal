@@ -92,7 +92,8 @@ METAL_FUNC void store_split(device T* whole, device float* partials, long split_
   int gqa_factor = params.heads / params.kv_heads;
   for (int head = kv_head * gqa_factor; head < (kv_head + 1) * gqa_factor; ++head) {
     Rows queries = {batch, params.queries, params.heads, head, 1, 0, query_spans};
-    device T* saved = saved_dS + (SAVES_P || SAVES_DS ? head_offset(params, slice, batch, head) : 0);
+    device T* saved =
+        saved_dS + (SAVES_P || SAVES_DS ? head_offset(params, slice, batch, head) : 0);
     loader.begin(stages, query, d_out, queries, tid);
     for (int i = loader.range.start; i < loader.range.end; i += BC) {
       long offset = lse_index(params, batch, head, i);
@@ -100,6 +101,9 @@ METAL_FUNC void store_split(device T* whole, device float* partials, long split_
       // P starts as S^T = K Q^T, unless it is read.
       C::Scores P, dS, d_softcap;
       if (READS_P) load_P(P, saved, i, K.rows.first, visible, params, slice, lane);
+      // P is needed at once, and has left the cache since it was saved.
+      if (READS_P)
+        prefetch(saved + fragment_offset(params, slice, i + 3 * BC, K.rows.first) + 8 * lane);
       if (HAS_BIAS) load_columns(m_i, m + offset, lane);
       if (!READS_P) load_columns(lse_i, lse + offset, lane);
       threadgroup SharedBlock<C>* q_do = loader.load(stages, i, tid);

@@ -21,8 +21,11 @@ using Precise = conditional_t<DELTA, Wide<T>, T>;
 
 // Whether the next chunk's loads start before the product with the inverse, or after it. Early
 // loads have longer to arrive, but with padding NVIDIA's compiler then waits for them almost at
-// once. With a gate per channel, late loads also measure faster.
-CONSTANT bool LOADS_EARLY = !PACKED && !PER_CHANNEL;
+// once. With a gate per channel, or with no inverse, late loads also measure faster.
+CONSTANT bool LOADS_EARLY = DELTA && !PACKED && !PER_CHANNEL;
+
+// A branch inside a scan's loop is slow, so the first pass has a loop for each kind of job.
+CONSTANT int LOOP_COPIES = PASS == FIRST_PASS ? 2 : 1;
 
 using Layout = DeltaLayout<T, KEY_TILES, PER_CHANNEL, ALIGNED, DELTA>;
 using Loader = ChunkLoader<Layout, K_TO_END + 1, THREADS, PACKED, PAIRED, OVERLAP>;
@@ -97,53 +100,60 @@ METAL_FUNC void load_ahead(thread Loader& loader, thread Prefetcher& prefetcher,
   prefetcher.start(loader, tid);
   RawTile<T> pending = {};
   if (job.chunks > 0) loader.load_ahead(pending, stages, 0, tid);
-  for (int step = 0; step < job.chunks; ++step) {
-    int chunk = job.first_chunk + step;
-    if (SAVES && job.is_final && chunk % GROUP_CHUNKS == 0) {
-      save_state(saved_states, head, chunk / GROUP_CHUNKS, false, value_tile, state, lane);
+  REPEAT(copy, LOOP_COPIES) {
+    bool is_final = copy == 0;
+    if (LOOP_COPIES > 1 && is_final != job.is_final) continue;
+    for (int step = 0; step < job.chunks; ++step) {
+      int chunk = job.first_chunk + step;
+      if (SAVES && is_final && chunk % GROUP_CHUNKS == 0) {
+        save_state(saved_states, head, chunk / GROUP_CHUNKS, false, value_tile, state, lane);
+      }
+      ChunkTile values, o, v_err = {};
+      loader.await_chunk(values, pending, stages, step, tid);
+      threadgroup Stage& staged = stages[uint(step) % Loader::STAGES];
+      TokenScales scales = token_scales<Layout>(staged.workspace, lane);
+      if (PACKED) mask_columns(values, scales.valid);
+
+      // V_new = β N (V - ←K S). It comes first, since the next chunk waits for it and not for O.
+      if (DELTA) {
+        ChunkTile predicted;
+        read_state<T>(predicted, state, loader.operand(staged, K_FROM_START, tid),
+                      scales.k_from_start, lane);
+        FragmentB<Wide<T>> inverse;
+        load_transposed(inverse, staged.matrix, 0, 0, lane);
+        if (LOADS_EARLY) load_ahead(loader, prefetcher, pending, stages, step + 1, tid);
+        sub(values, predicted);
+        mix_tokens<Wide<T>>(v_err, values, inverse);
+      } else {
+        v_err = values;
+      }
+      ChunkTile v_new = v_err;
+      if (DELTA) mul_column(v_new, scales.beta);
+      if (!LOADS_EARLY && DELTA) load_ahead(loader, prefetcher, pending, stages, step + 1, tid);
+
+      // The inter-chunk part of the output: O = ←Q S
+      if (is_final) {
+        read_state<T>(o, state, loader.operand(staged, Q_FROM_START, tid), scales.q_from_start,
+                      lane);
+      }
+
+      if (!DELTA) load_ahead(loader, prefetcher, pending, stages, step + 1, tid);
+
+      // S' = γS + →Kᵀ V_new
+      decay_state<Layout>(state, staged.workspace, lane);
+      update_state<Precise>(state, v_new, loader.operand(staged, K_TO_END, tid), scales.k_to_end,
+                            lane);
+      if (!is_final) continue;
+      if (SAVES) save_chunk(saved_v_err, head, chunk, value_tile, v_err, lane);
+
+      // The intra-chunk part: O += Aqk V_new
+      FragmentB<Precise> a_qk;
+      load_transposed(a_qk, staged.workspace, AQK, 0, lane);
+      mix_tokens<Precise>(o, v_new, a_qk);
+      if (PACKED) mask_columns(o, scales.valid);
+      store_values<PAIRED>(out_rows, o.element, lane);
+      out_rows = window(out_rows, CHUNK, 0);
     }
-    ChunkTile values, o, v_err = {};
-    loader.await_chunk(values, pending, stages, step, tid);
-    threadgroup Stage& staged = stages[uint(step) % Loader::STAGES];
-    TokenScales scales = token_scales<Layout>(staged.workspace, lane);
-    if (PACKED) mask_columns(values, scales.valid);
-
-    // V_new = β N (V - ←K S). It comes first, since the next chunk waits for it and not for O.
-    if (DELTA) {
-      ChunkTile predicted;
-      read_state<T>(predicted, state, loader.operand(staged, K_FROM_START, tid),
-                    scales.k_from_start, lane);
-      FragmentB<Wide<T>> inverse;
-      load_transposed(inverse, staged.matrix, 0, 0, lane);
-      if (LOADS_EARLY) load_ahead(loader, prefetcher, pending, stages, step + 1, tid);
-      sub(values, predicted);
-      mix_tokens<Wide<T>>(v_err, values, inverse);
-    } else {
-      v_err = values;
-    }
-    ChunkTile v_new = v_err;
-    if (DELTA) mul_column(v_new, scales.beta);
-    if (!LOADS_EARLY || !DELTA) load_ahead(loader, prefetcher, pending, stages, step + 1, tid);
-
-    // The inter-chunk part of the output: O = ←Q S
-    if (job.is_final) {
-      read_state<T>(o, state, loader.operand(staged, Q_FROM_START, tid), scales.q_from_start, lane);
-    }
-
-    // S' = γS + →Kᵀ V_new
-    decay_state<Layout>(state, staged.workspace, lane);
-    update_state<Precise>(state, v_new, loader.operand(staged, K_TO_END, tid), scales.k_to_end,
-                          lane);
-    if (!job.is_final) continue;
-    if (SAVES) save_chunk(saved_v_err, head, chunk, value_tile, v_err, lane);
-
-    // The intra-chunk part: O += Aqk V_new
-    FragmentB<Precise> a_qk;
-    load_transposed(a_qk, staged.workspace, AQK, 0, lane);
-    mix_tokens<Precise>(o, v_new, a_qk);
-    if (PACKED) mask_columns(o, scales.valid);
-    store_values<PAIRED>(out_rows, o.element, lane);
-    out_rows = window(out_rows, CHUNK, 0);
   }
   await_copies<0>();
   if (PASS == FIRST_PASS) store_summary<PAIRED>(summaries, maps, job, segments, state, lane);
@@ -197,54 +207,59 @@ METAL_FUNC void load_ahead(thread Loader& loader, thread Prefetcher& prefetcher,
   prefetcher.start(loader, tid);
   RawTile<T> pending = {};
   if (job.chunks > 0) loader.load_ahead(pending, stages, 0, tid);
-  for (int step = 0; step < job.chunks; ++step) {
-    int chunk = last_chunk - step;
-    ChunkTile d_o, d_v_new, d_v_beta = {};
-    loader.await_chunk(d_o, pending, stages, step, tid);
-    threadgroup Stage& staged = stages[uint(step) % Loader::STAGES];
-    TokenScales scales = token_scales<Layout>(staged.workspace, lane);
-    if (PACKED) mask_columns(d_o, scales.valid);
+  REPEAT(copy, LOOP_COPIES) {
+    bool is_final = copy == 0;
+    if (LOOP_COPIES > 1 && is_final != job.is_final) continue;
+    for (int step = 0; step < job.chunks; ++step) {
+      int chunk = last_chunk - step;
+      ChunkTile d_o, d_v_new, d_v_beta = {};
+      loader.await_chunk(d_o, pending, stages, step, tid);
+      threadgroup Stage& staged = stages[uint(step) % Loader::STAGES];
+      TokenScales scales = token_scales<Layout>(staged.workspace, lane);
+      if (PACKED) mask_columns(d_o, scales.valid);
 
-    // dV_new = →K dS' + Aqkᵀ dO
-    read_state<Precise>(d_v_new, d_state, loader.operand(staged, K_TO_END, tid), scales.k_to_end,
-                        lane);
-    if (LOADS_EARLY) load_ahead(loader, prefetcher, pending, stages, step + 1, tid);
-    FragmentB<Precise> a_qk, inverse;
-    load(a_qk, staged.workspace, AQK, 0, lane);
-    if (DELTA) load(inverse, staged.matrix, 0, 0, lane);
-    mix_tokens<T>(d_v_new, d_o, a_qk);
+      // dV_new = →K dS' + Aqkᵀ dO
+      read_state<Precise>(d_v_new, d_state, loader.operand(staged, K_TO_END, tid), scales.k_to_end,
+                          lane);
+      if (LOADS_EARLY) load_ahead(loader, prefetcher, pending, stages, step + 1, tid);
+      FragmentB<Precise> a_qk, inverse;
+      load(a_qk, staged.workspace, AQK, 0, lane);
+      if (DELTA) load(inverse, staged.matrix, 0, 0, lane);
+      mix_tokens<T>(d_v_new, d_o, a_qk);
 
-    // dV = β Mᵀ dV_new
-    ChunkTile d_values = d_v_new;
-    if (DELTA) {
-      mix_tokens<Precise>(d_v_beta, d_v_new, inverse);
-      d_values = d_v_beta;
-      mul_column(d_values, scales.beta);
-    }
-    if (!LOADS_EARLY) load_ahead(loader, prefetcher, pending, stages, step + 1, tid);
+      // dV = β Mᵀ dV_new
+      ChunkTile d_values = d_v_new;
+      if (DELTA) {
+        mix_tokens<Precise>(d_v_beta, d_v_new, inverse);
+        d_values = d_v_beta;
+        mul_column(d_values, scales.beta);
+      }
+      if (!LOADS_EARLY) load_ahead(loader, prefetcher, pending, stages, step + 1, tid);
 
-    // dS = γdS' + ←Qᵀ dO - ←Kᵀ dV
-    decay_state<Layout>(d_state, staged.workspace, lane);
-    update_state<T>(d_state, d_o, loader.operand(staged, Q_FROM_START, tid), scales.q_from_start,
-                    lane);
-    if (DELTA) {
-      scale(scales.k_from_start, -1.0f);
-      update_state<Precise>(d_state, d_values, loader.operand(staged, K_FROM_START, tid),
-                            scales.k_from_start, lane);
-    }
+      // dS = γdS' + ←Qᵀ dO - ←Kᵀ dV
+      decay_state<Layout>(d_state, staged.workspace, lane);
+      update_state<T>(d_state, d_o, loader.operand(staged, Q_FROM_START, tid), scales.q_from_start,
+                      lane);
+      if (DELTA) {
+        scale(scales.k_from_start, -1.0f);
+        update_state<Precise>(d_state, d_values, loader.operand(staged, K_FROM_START, tid),
+                              scales.k_from_start, lane);
+      }
 
-    if (PACKED) mask_columns(d_values, scales.valid);
-    if (job.is_final && needs_v) store_values<PAIRED>(d_v_rows, d_values.element, lane);
-    d_v_rows = window(d_v_rows, -CHUNK, 0);
-    if (SAVES && job.is_final) {
-      save_chunk(saved_d_out, head, chunk, value_tile, d_o, lane);
-      if (DELTA) save_chunk(saved_d_v_beta, head, chunk, value_tile, d_v_beta, lane);
-      if (chunk % GROUP_CHUNKS == 0) {
-        save_state(saved_d_states, head, chunk / GROUP_CHUNKS, true, value_tile, d_state, lane);
+      if (PACKED) mask_columns(d_values, scales.valid);
+      if (is_final && needs_v) store_values<PAIRED>(d_v_rows, d_values.element, lane);
+      d_v_rows = window(d_v_rows, -CHUNK, 0);
+      if (SAVES && is_final) {
+        save_chunk(saved_d_out, head, chunk, value_tile, d_o, lane);
+        if (DELTA) save_chunk(saved_d_v_beta, head, chunk, value_tile, d_v_beta, lane);
+        if (chunk % GROUP_CHUNKS == 0) {
+          save_state(saved_d_states, head, chunk / GROUP_CHUNKS, true, value_tile, d_state, lane);
+        }
       }
     }
   }
   await_copies<0>();
   if (PASS == FIRST_PASS) store_summary<PAIRED>(summaries, maps, job, segments, d_state, lane);
-  if (needs_state && job.is_last_turn) store_state<PAIRED>(d_initial_state, head, value_tile, d_state, lane);
+  if (needs_state && job.is_last_turn)
+    store_state<PAIRED>(d_initial_state, head, value_tile, d_state, lane);
 }

@@ -24,7 +24,8 @@
     Pack<float, COLUMNS> sums;
     EACH(c, sums) sums.element[c] = has_row && first + c < value_width ? own[c] : 0.0f;
     if (turn > 0 && has_row) {
-      for (int key = 0; key < KEYS; key += 16) {
+      REPEAT(part, KEYS / 16) {
+        int key = 16 * part;
         Pack<float, 16> factors;
         load_pack(factors, maps + row * KEYS + key);
         EACH(k, factors) {

@@ -17,7 +17,9 @@ struct ChunkLoader {
   CONSTANT int KEYS = Layout::KEY_TILES * FRAGMENT;
   CONSTANT int THREADGROUP_BYTES = 32768;
 
-  using SharedOperand = SharedTile<T, CHUNK, KEYS, Layout::PER_CHANNEL && KEYS % 64 == 0>;
+  // The delta rule's scan with scalar gates measures faster with padded rows.
+  CONSTANT bool SWIZZLED = (Layout::PER_CHANNEL || !Layout::DELTA) && KEYS % 64 == 0;
+  using SharedOperand = SharedTile<T, CHUNK, KEYS, SWIZZLED>;
   using SharedWorkspace = SharedTile<float, Layout::COMMON_ROWS, CHUNK>;
   using SharedMatrix = SharedTile<float, CHUNK, CHUNK>;
 

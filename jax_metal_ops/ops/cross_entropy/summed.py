@@ -18,7 +18,7 @@ from jax_metal_ops.runtime.shader import Shader
 _THREADS = 256
 # How many logits a chunk holds by default, and its fewest tokens. Each chunk rereads the embedding
 # and, if that trains, its float32 gradient too, which then takes longer chunks to hide.
-_CHUNK_LOGITS, _FEWEST_TOKENS, _FEWEST_TOKENS_TO_TRAIN = 2**26, 256, 1024
+_CHUNK_LOGITS, _FEWEST_TOKENS, _FEWEST_TOKENS_TO_TRAIN = 2**26, 256, 2048
 
 
 def _chunk_tokens(tokens: int, words: int, chunk_size: int | None, trains_words: bool) -> int:

@@ -47,7 +47,7 @@ class _ChunkSchedule:
 
 _SCHEDULES = TileTable(
     simdgroup=_ChunkSchedule(overlap=False, sweep=1),
-    nvidia=_ChunkSchedule(overlap=True, sweep=4, resident_prepares=3, resident_gradients=2),
+    nvidia=_ChunkSchedule(overlap=True, sweep=4, resident_prepares=3, resident_gradients=3),
 )
 
 
