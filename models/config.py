@@ -52,6 +52,8 @@ class HybridConfig:
     # Of every norm but those inside recurrent and "mla" layers.
     zero_centered_norms: bool = False
     tie_embeddings: bool = False
+    # Whether the residual stream is float32 even in a 16-bit model, as in Mamba-2.
+    float32_residual: bool = False
     # Fixed factors, as in Granite and Falcon-H1. The last two map kinds of module to numbers.
     embedding_multiplier: float | None = None
     logits_multiplier: float | None = None

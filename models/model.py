@@ -305,6 +305,8 @@ class HybridLM(nnx.Module):
         stream = scaled(self.embed(input_ids), self.config.embedding_multiplier)
         remat = self.remat and states is None
         update: Any = None
+        if self.config.float32_residual:
+            stream, update = jnp.zeros(stream.shape, jnp.float32), stream
         new_states = list(states or [{}] * len(self.layers))
         # Unrolled: a scan over stacked weights would copy each layer's slice.
         for i, layer in enumerate(self.layers):

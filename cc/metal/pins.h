@@ -18,7 +18,7 @@ class Pins {
   void unpin(Span array);
 
   // A wrap of `pages`, which hold `arrays`. If they are all pinned, it is made only once, and
-  // stays resident.
+  // Metal is asked to keep it resident.
   Wrap wrap(MTL::Device* device, Span pages, const std::vector<Span>& arrays,
             const std::function<Wrap()>& make);
 

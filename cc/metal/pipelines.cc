@@ -37,8 +37,9 @@ Owned<MTL::Library> Pipelines::compile(const Kernel& kernel) const {
   NS::Error* error = nullptr;
   // Warnings also set `error`, so only the result tells of failure.
   auto library = own(device_->newLibrary(to_ns_string(*kernel.source), options.get(), &error));
-  if (!library) throw kernel_error(kernel, "Metal could not compile it: " + describe(error));
-  return library;
+  if (library) return library;
+  const char* hint = uses_tensor_units ? "\nJAX_METAL_OPS_TENSOR_UNITS=0 does without Metal 4" : "";
+  throw kernel_error(kernel, "Metal could not compile it: " + describe(error) + hint);
 }
 
 Owned<MTL::ComputePipelineState> Pipelines::build(const Kernel& kernel) {

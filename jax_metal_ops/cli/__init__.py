@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -72,6 +73,14 @@ def _parsed(argv: Sequence[str]) -> argparse.Namespace:
         raise UsageError(f"{error}{''.join(hints)}") from None
 
 
+def _drop_unwritten_output() -> None:
+    """Or Python would fail on it again as it exits."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     try:
@@ -79,9 +88,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise UsageError(f"give a command: {', '.join(COMMANDS)} (see 'jax-metal-ops --help')")
         arguments = _parsed(argv)
         with persistent_cache() if arguments.command in _CACHED else contextlib.nullcontext():
-            return arguments.run(arguments)
+            status = arguments.run(arguments)
+        sys.stdout.flush()
+        return status
     except UsageError as error:
         print(f"jax-metal-ops: {error}", file=sys.stderr)
+        return 2
+    except OSError as error:
+        _drop_unwritten_output()
+        if not isinstance(error, BrokenPipeError):
+            print(f"jax-metal-ops: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("jax-metal-ops: interrupted", file=sys.stderr)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from jax_metal_ops.cli._terminal import for_terminal
-from jax_metal_ops.models import Tokenizer
+from jax_metal_ops.models import HybridLM, Tokenizer
 
 
 def print_answer(
@@ -37,3 +37,10 @@ def until_stop(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
         yield held[:safe]
         held = held[safe:]
     yield held
+
+
+def trained_context(model: HybridLM) -> int | None:
+    """The most tokens that its checkpoint was made for, if that says."""
+    config = model.origin.config if model.origin else {}
+    stated = (config.get("text_config") or config).get("max_position_embeddings")
+    return stated if isinstance(stated, int) and stated > 0 else None

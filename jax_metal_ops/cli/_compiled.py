@@ -3,7 +3,9 @@
 import contextlib
 import os
 import re
+import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
@@ -12,6 +14,19 @@ from jax_metal_ops.cli.usage import UsageError
 from jax_metal_ops.msl.cache import cache_folder, evict, make_cache_folder, size_limit
 
 _ENTRY = re.compile(r".*-[0-9a-f]{64}-cache")
+_UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '([\w.-]+)'")
+
+
+def repairs_cache(warning: Any) -> bool:
+    """JAX writes in place and never again, so an entry that a kill cut short must be removed."""
+    folder = cache_folder() / "xla"
+    found = _UNREADABLE.match(str(warning))
+    if not found or jax.config.values["jax_compilation_cache_dir"] != str(folder):
+        return False
+    # The warning names the function, and not the entry.
+    for entry in folder.glob(f"{found[1]}-*-cache"):
+        entry.unlink(missing_ok=True)
+    return True
 
 
 def _usable_folder() -> str | None:
@@ -46,8 +61,14 @@ def persistent_cache() -> Iterator[None]:
             jax.config.update(name, value)
         reset_cache()
 
+    def show(message: Any, *details: Any, usual: Any = warnings.showwarning, **more: Any) -> None:
+        if not repairs_cache(message):
+            usual(message, *details, **more)
+
     apply(settings)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.showwarning = show
+            yield
     finally:
         apply(before)

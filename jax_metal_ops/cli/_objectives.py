@@ -1,6 +1,8 @@
 """The flags of `finetune` that choose its objective, and the reward function that one names."""
 
 import argparse
+import contextlib
+import os
 import runpy
 import sys
 from collections.abc import Callable
@@ -59,8 +61,9 @@ def _load_reward(flag: str) -> Callable[..., Any]:
     # As for any script, the modules beside it can be imported.
     sys.path.append(str(path.parent))
     try:
-        names = runpy.run_path(str(path))
-    except Exception as error:
+        with contextlib.chdir(os.getcwd()):
+            names = runpy.run_path(str(path))
+    except (Exception, SystemExit) as error:
         raise UsageError(f"--reward: {file!r} raised {described_failure(error)}") from None
     if not callable(names.get(name)):
         raise UsageError(f"--reward: {file!r} has no function {name!r}")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jax_metal_ops import files
+from jax_metal_ops.cli._compiled import repairs_cache
 from jax_metal_ops.cli._terminal import for_terminal
 from jax_metal_ops.cli.usage import (
     UsageError,
@@ -31,7 +32,8 @@ def add_flags(parser: argparse.ArgumentParser, defaults: Any, dtype_help: str) -
         type=files.user_path,
         metavar="FILE",
         help="plain text, or records (JSON, CSV, TSV or Parquet) with 'messages', "
-        "'prompt' and 'completion', or 'text'",
+        "'prompt' and 'completion', or 'text'; "
+        "or a folder of train.jsonl, valid.jsonl and test.jsonl",
     )
     parser.add_argument("--encoding", help="the file's, if it is not UTF-8, UTF-16 or UTF-32")
     parser.add_argument(
@@ -69,7 +71,7 @@ def check_present(*paths: Path | None) -> None:
 @contextlib.contextmanager
 def plain_warnings() -> Iterator[None]:
     def show(message: Any, *_: Any) -> None:
-        if is_leader():
+        if not repairs_cache(message) and is_leader():
             print(for_terminal(f"warning: {message}", "utf-8"), file=sys.stderr, flush=True)
 
     with warnings.catch_warnings():

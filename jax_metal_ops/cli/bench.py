@@ -198,17 +198,20 @@ def _tune(arguments: argparse.Namespace, implementation: str, size: str) -> int:
     searches = list(tune.searches(target.device, SIZES[size], arguments.dtype))
     tunable = list({search.workload.name: search.workload for search in searches}.values())
     chosen = [workload.name for workload in _choose(arguments.names, tunable, "tunable workload")]
-    winners, path = dict(tuning.saved(implementation)), tuning.path_for(implementation)
+    path = tuning.path_for(implementation)
 
-    def save() -> None:
+    def save(changes: dict[str, str | None]) -> None:
+        # Another process may have tuned other tables since.
+        tuning.saved.cache_clear()
+        winners = dict(tuning.saved(implementation)) | changes
         try:
-            tuning.save(implementation, winners)
+            tuning.save(implementation, {name: x for name, x in winners.items() if x})
         except OSError as error:
             advice = "set JAX_METAL_OPS_CACHE to a writable folder"
             raise UsageError(f"cannot write {path} ({error.strerror}); {advice}") from None
 
     # Now, and not after minutes of work.
-    save()
+    save({})
     print(f"Tuning {implementation} on {device_of(implementation)}, {arguments.dtype}, size {size}")
     any_wrong = False
     for search in (search for search in searches if search.workload.name in chosen):
@@ -217,10 +220,7 @@ def _tune(arguments: argparse.Namespace, implementation: str, size: str) -> int:
             continue
         print(tune.describe(search, outcome), flush=True)
         any_wrong |= any(timing.wrong for timing in outcome.timings.values())
-        winners.pop(search.tunable.name, None)
-        if outcome.winner:
-            winners[search.tunable.name] = outcome.winner
-        save()
+        save({search.tunable.name: outcome.winner})
     print(f"Saved in {path}." + ("" if tuning.is_on() else f" {tuning.VARIABLE}=0 ignores it."))
     return int(any_wrong)
 

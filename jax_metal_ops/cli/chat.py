@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jax_metal_ops.cli import _running, _sampling, _template
-from jax_metal_ops.cli._answer import print_answer
+from jax_metal_ops.cli._answer import print_answer, trained_context
 from jax_metal_ops.cli._terminal import for_terminal
 from jax_metal_ops.cli.usage import (
     INFERENCE_DTYPE,
@@ -121,12 +121,6 @@ def _tell(text: str) -> None:
     print(f"[{for_terminal(text, 'utf-8')}]", file=sys.stderr, flush=True)
 
 
-def _context_of(model: HybridLM) -> int:
-    config = model.origin.config if model.origin else {}
-    stated = (config.get("text_config") or config).get("max_position_embeddings")
-    return min(stated, _CONTEXT) if isinstance(stated, int) and stated > 0 else _CONTEXT
-
-
 def _load_draft(name: str | None, tokenizer: Tokenizer, dtype: str) -> HybridLM | str | None:
     if name is None or name == "ngram":
         return name
@@ -150,7 +144,7 @@ def _start(arguments: argparse.Namespace, implementation: str) -> _Chat:
     dtype = inference_dtype(arguments.dtype, implementation)
     draft = _load_draft(arguments.draft, tokenizer, dtype)
     model = load_pretrained(arguments.model, dtype, arguments.adapter, arguments.revision)
-    context = arguments.max_length or _context_of(model)
+    context = arguments.max_length or min(trained_context(model) or _CONTEXT, _CONTEXT)
     engine = Engine(model, max_batch=1, max_length=context, draft=draft)
     _tell(f"on {implementation} in {model.embed.dtype}, {_sampling.described(options)}")
     options["stop_tokens"] = tokenizer.stop_tokens

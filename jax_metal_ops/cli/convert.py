@@ -58,6 +58,10 @@ def run(arguments: argparse.Namespace) -> None:
             count = convert(name, out, packing, adapter, tokenizer, arguments.revision)
         except FileExistsError as error:
             raise UsageError(str(error).partition(", or pass")[0]) from None
+        except OSError as error:
+            if error.strerror and not error.filename:
+                raise UsageError(f"cannot write {str(out)!r}: {error.strerror}") from None
+            raise
         size = sum((out / file).stat().st_size for file in files.matching(out, ["*.safetensors"]))
     each = f"{8 * size / count:.2f} bits each"
     print(f"saved {out}: {count:,} weights in {size / 2**20:,.1f} MiB, {each}")

@@ -22,14 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @_running.command
 def run(arguments: argparse.Namespace) -> None:
-    _pretrained.check_present(arguments.data)
+    data = arguments.data / "test.jsonl" if arguments.data.is_dir() else arguments.data
+    _pretrained.check_present(data)
     implementation, device = _running.choose_device(arguments)
     with _running.running_on(device, arguments.implementation), _pretrained.plain_warnings():
         tokenizer = _template.load(arguments)
         dtype = inference_dtype(arguments.dtype, implementation)
         model = load_pretrained(arguments.model, dtype, arguments.adapter, arguments.revision)
         change_formats(model, _quantization.chosen(arguments))
-        result = evaluate(model, tokenizer, arguments.data, **_pretrained.data_options(arguments))
+        result = evaluate(model, tokenizer, data, **_pretrained.data_options(arguments))
     if not math.isfinite(result.perplexity):
         raise FloatingPointError(f"the loss is {result.loss}: the model's weights are not usable")
     if arguments.json:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax_metal_ops.cli import _running, _sampling, _template
-from jax_metal_ops.cli._answer import print_answer
+from jax_metal_ops.cli._answer import print_answer, trained_context
 from jax_metal_ops.cli.usage import (
     INFERENCE_DTYPE,
     UsageError,
@@ -88,6 +88,9 @@ def run(arguments: argparse.Namespace) -> int:
                     f"--mode {arguments.mode} needs a block-diffusion model, such as "
                     "`train --objective block-diffusion` makes"
                 )
+            if len(ids) > (context := trained_context(model) or len(ids)):
+                problem = f"the prompt has {len(ids):,} tokens, and the model knows {context:,}"
+                print(f"warning: {problem}", file=sys.stderr)
             steps = stream_generate(
                 model,
                 [ids],

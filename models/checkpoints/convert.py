@@ -7,12 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_metal_ops import files
 from jax_metal_ops.models.checkpoints.adapter import load_adapter
 from jax_metal_ops.models.checkpoints.folder import staged
 from jax_metal_ops.models.checkpoints.layout import ParameterPath
 from jax_metal_ops.models.checkpoints.load import Read, open_checkpoint, place
 from jax_metal_ops.models.checkpoints.origin import variables_of
 from jax_metal_ops.models.checkpoints.save import write_checkpoint
+from jax_metal_ops.models.checkpoints.source import COMPANIONS, read_json
 from jax_metal_ops.models.checkpoints.trained_tokenizer import remember_tokenizer
 from jax_metal_ops.models.data.tokenizer import Tokenizer
 from jax_metal_ops.models.model import HybridLM
@@ -43,6 +45,10 @@ def convert(
         staged(out, overwrite=False) as stage,
         open_checkpoint(source, "auto", revision, "auto") as (model, read_stored),
     ):
+        # They are copied as they are.
+        for name in files.matching(model.origin.folder, COMPANIONS):
+            if name.suffix == ".json":
+                read_json(model.origin.folder / name)
         updates = {} if adapter is None else _updates(model, read_stored, adapter)
         if tokenizer is not None:
             remember_tokenizer(model, tokenizer)

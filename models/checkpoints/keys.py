@@ -53,7 +53,9 @@ class Keys:
         return None if self.values.get(key, default) is None else self.size(key, default)
 
     def flag(self, key: str, default: bool = False) -> bool:
-        return self.check.flag(self.prefix + key, self.get(key, default))
+        """A null is false, as transformers reads it."""
+        is_null = self.values.get(key, default) is None
+        return not is_null and self.check.flag(self.prefix + key, self.get(key, default))
 
     def entries(self, key: str, default: Sequence[Any] | None = None) -> list[Any]:
         return self._typed(key, default, list, "a list")

@@ -48,6 +48,7 @@ from jax_metal_ops.nn.weights import at_path, fake_quantized_kernels
 from jax_metal_ops.ops.packed.array import Packing
 
 # Gives a parameter's array or `PackedWeight`.
+_FEW_LAYERS = 64
 Read = Callable[[ParameterPath], Any]
 
 _HEAD_PARTS = _HEAD, *_ = "lm_head.weight", "lm_head.scales", "lm_head.biases"
@@ -124,6 +125,12 @@ def _open(
 
     with StoredWeights(folder) as opened:
         stored = StandardWeights(opened, raw)
+        # Building a model of that many layers could take minutes.
+        if config.num_layers > max(len(stored.shapes), _FEW_LAYERS):
+            raise ValueError(
+                f"{folder / CONFIG} has {config.num_layers:,} layers, but the weights have only "
+                f"{len(stored.shapes):,} tensors"
+            )
         if (tied := _is_tied(raw, config, stored)) != config.tie_embeddings:
             config = read_config(raw := with_tying(raw, tied))
         used = {name: shape for name, shape in stored.shapes.items() if not UNUSED.search(name)}

@@ -145,7 +145,7 @@ def _source_folder(origin: Origin) -> Path | None:
         pass
     warnings.warn(
         f"{origin.folder} no longer holds the model that was loaded, so only the language model "
-        "is saved, with no tokenizer",
+        "is saved, and no file is copied from there",
         stacklevel=4,
     )
     return None

@@ -1,5 +1,6 @@
 """The keys of records and messages: their spellings, and which of them must not be ignored."""
 
+import ast
 import contextlib
 import functools
 import json
@@ -32,6 +33,7 @@ OUTPUTS = frozenset(
 )
 # Beside a reply, these are a reference to grade it by. Beside a document, they are its other half.
 ANSWERS = frozenset({"answer", "answers", "solution", "target", "targets", "chosen", "responses"})
+_PRINTED_MESSAGES = re.compile(r"\s*\[\{'(role|content|from|value)': .*\}\]\s*\Z", re.DOTALL)
 
 
 def with_plain_keys(record: Any, spellings: Mapping[str, str]) -> dict[str, Any]:
@@ -67,10 +69,19 @@ def as_boolean(value: Any) -> bool | None:
 
 
 def parsed(value: Any) -> Any:
-    """Tables store nested values as strings of JSON."""
+    """Tables store nested values as strings of JSON, and pandas stores messages as Python's."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
+        if _PRINTED_MESSAGES.match(value):
+            try:
+                # NumPy, which `datasets` prints through, puts a line break in place of a comma.
+                return ast.literal_eval(value.strip().replace("}\n {", "}, {"))
+            except (SyntaxError, TypeError, ValueError, MemoryError, RecursionError):
+                raise ValueError(
+                    f"{described(value)} is a list of messages that is neither JSON nor Python: "
+                    "save the data as JSONL"
+                ) from None
     return value
 
 

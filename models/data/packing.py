@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_metal_ops.nn.settings import Settings
 
+_MOST_LISTED = 100
 OVERLONG = ("skip", "truncate", "error")
 
 
@@ -64,8 +65,10 @@ class Packed:
         return int(self.loss_mask.sum())
 
     def warnings(self) -> list[str]:
-        """A line for each kind of example that is not in the rows whole, with every location."""
-        return [f"{cause}: {_listed(locations)}" for cause, locations in self._causes()]
+        """A line for each kind of example that is not in the rows whole, with locations."""
+        return [
+            f"{cause}: {_listed(locations, _MOST_LISTED)}" for cause, locations in self._causes()
+        ]
 
     def _causes(self) -> list[tuple[str, tuple[str, ...]]]:
         over = f"longer than {self.input_ids.shape[1]:,} tokens (the longest has {self.longest:,})"
@@ -135,10 +138,7 @@ def pack(examples: Iterable[Example], sequence_length: int, *, overlong: str = "
     locations = tuple(skipped), tuple(truncated), tuple(without_targets)
     packed = Packed(input_ids, segment_ids, loss_mask, kept, *locations, longest)
     if not rows:
-        causes = [
-            f"{cause}: {_listed(where[:3])}{'; ...' * (len(where) > 3)}"
-            for cause, where in packed._causes()
-        ]
+        causes = [f"{cause}: {_listed(where, 3)}" for cause, where in packed._causes()]
         raise ValueError(": ".join(["no example is left", *causes[:1]]))
     return packed
 
@@ -151,10 +151,11 @@ def check_in_vocabulary(location: str, highest_token: int, vocab_size: int) -> N
         )
 
 
-def _listed(locations: tuple[str, ...]) -> str:
+def _listed(locations: tuple[str, ...], most: int) -> str:
     """The file that they start with is named once."""
     file = "".join(locations[0].partition(", ")[:2]) if ", " in locations[0] else ""
-    return "; ".join([locations[0], *(location.removeprefix(file) for location in locations[1:])])
+    others = (location.removeprefix(file) for location in locations[1:most])
+    return "; ".join([locations[0], *others]) + "; ..." * (len(locations) > most)
 
 
 def _pieces(example: Example, length: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -99,9 +99,18 @@ def _without_shared_turns(record: dict[str, Any], chosen: Any, rejected: Any) ->
     if records.are_messages(parsed(prompt)) or isinstance(prompt, list | tuple):
         prompt = record["prompt"] = plain_messages(prompt)
     if shared and set(texts_in(prompt)) <= set(texts_in(shared)):
-        record["prompt"], chosen, rejected = shared, chosen[count:], rejected[count:]
+        prompt = record["prompt"] = shared
+        chosen, rejected = chosen[count:], rejected[count:]
     if "user" in (chosen[0]["role"], rejected[0]["role"]) and chosen[0] != rejected[0]:
         raise ValueError(
             "'chosen' and 'rejected' must answer one prompt, but their questions differ"
+        )
+    # Then a turn that comes before any answer would be said twice.
+    has_asked = prompt[-1]["role"] == "user" if isinstance(prompt, list) else bool(prompt)
+    openers = {chosen[0]["role"], rejected[0]["role"]}
+    if "system" in openers or ("user" in openers and has_asked):
+        raise ValueError(
+            "'chosen' and 'rejected' are whole conversations, which must start alike and hold "
+            "the 'prompt', if there is one"
         )
     return [chosen, rejected]

@@ -25,6 +25,7 @@ _OTHER_TABLES = (".arrow", ".feather", ".xls", ".xlsx", ".ods", ".numbers")
 # Space, commas, the marks of DOS and RFC 7464, comments, and the fences of pasted Markdown.
 _BETWEEN_RECORDS = re.compile(r"(?:[\s,\ufeff\x1a\x1e]|(?://|#).*|```\w*)*")
 _STARTS_AS_JSON = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_CURLY_JSON = re.compile(r"[\s\[]*\{\s*[“”][^“”\n]*[“”]\s*:")
 _MORE_JSON = re.compile(r'^[^\S\n]*\{\s*"|[}\]][\s,`\x1a]*\Z', re.MULTILINE)
 # An object or a list of strings, as JSON or as Python prints it.
 _RECORD_LINE = re.compile(r"""[\[{\s]*[\[{]\s*["'].*[\]}],?""")
@@ -51,7 +52,7 @@ def located_records(data: Any, read_file: Callable[[Path, str], Located]) -> tup
     if isinstance(data, str | os.PathLike):
         name = repr(os.fspath(data))
         if (path := files.user_path(data)).is_dir():
-            raise IsADirectoryError(f"{name} is a folder: name a file in it, such as train.jsonl")
+            raise IsADirectoryError(f"{name} is a folder: name a file in it")
         return name, read_file(path, name)
     if isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
         return "the data", ((f"record {number}", record) for number, record in enumerate(data, 1))
@@ -70,6 +71,10 @@ def file_records(path: Path, name: str, keys: Keys, encoding: str | None) -> Loc
     text = read_text(path, encoding=encoding)
     if not text.strip():
         return []
+    if text.startswith("{\\rtf"):
+        raise ValueError(f"{name} is rich text: save it as plain text")
+    if _CURLY_JSON.match(text):
+        raise ValueError(f'{name} has curly quotes where JSON needs ": turn smart quotes off')
     if suffix in _TABLE_SUFFIXES or _has_header(text, keys):
         return _table_records(text, name, keys)
     if suffix in _JSON_SUFFIXES or _is_json(text):
@@ -208,17 +213,26 @@ def _table_records(text: str, name: str, keys: Keys) -> Iterator[tuple[str, Any]
         try:
             if (row := next(rows, None)) is None:
                 return
-            # Files joined end to end repeat their header.
-            is_blank = row == ["```"] or not "".join(row).strip(" \t\x1a")
-            if not is_blank and row != (header := header or row):
+            if row == ["```"] or not "".join(row).strip(" \t\x1a"):
+                continue
+            # Files joined end to end each have a header, perhaps in another order.
+            if not header or _names(row) == _names(header):
+                header = row
+            else:
                 yield location, _table_record(header, row)
         except (csv.Error, ValueError) as error:
             raise ValueError(f"{location}: not a valid row ({error})") from None
 
 
+def _names(row: list[str]) -> list[str]:
+    return sorted(filter(None, (cell.strip(" \ufeff").casefold() for cell in row)))
+
+
 def _table_record(header: list[str], row: list[str]) -> dict[str, str]:
     # pandas writes its index as a first column with no name.
-    names = [cell.strip() or ("" if n else "index") for n, cell in enumerate(header)]
+    names = [
+        cell.strip().lstrip("\ufeff") or ("" if n else "index") for n, cell in enumerate(header)
+    ]
     pairs = [(names[n] if n < len(names) else "", cell) for n, cell in enumerate(row) if cell]
     for key, cell in pairs:
         if not key and cell.strip():

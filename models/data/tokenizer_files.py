@@ -175,7 +175,7 @@ def stops_of(texts: Texts, backend: Any) -> tuple[int, ...]:
     stops = [eos and backend.token_to_id(eos)]
     model = json_object(texts, "config.json")
     for settings in (json_object(texts, GENERATION), model, model.get("text_config")):
-        ids = (settings or {}).get("eos_token_id")
+        ids = settings.get("eos_token_id") if isinstance(settings, dict) else None
         stops += ids if isinstance(ids, list) else [ids]
     size = backend.get_vocab_size()
     return tuple(dict.fromkeys(id for id in stops if isinstance(id, int) and 0 <= id < size))

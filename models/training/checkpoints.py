@@ -12,12 +12,15 @@ from typing import Any
 import numpy as np
 
 from jax_metal_ops import files
+from jax_metal_ops.models.training.history import History
 
 # Of a run's folder and of its checkpoints. It rises when older code would misread them.
 FORMAT = 2
 _RECORD, _ARRAYS = "checkpoint.json", "arrays.npz"
 # Format 1 had a folder of arrays.
 _PARTS = (_RECORD, _ARRAYS, "arrays")
+# A flipped bit in a zip's directory may ask for a password, or for a method that does not exist.
+_DAMAGE = (ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile)
 _NAME = re.compile(r"step-([1-9][0-9]*)")
 # What a killed run of format 1 left.
 _OLD_DRAFT = re.compile(_NAME.pattern + r"\.unfinished")
@@ -75,11 +78,13 @@ class Checkpoints:
         path = self.path(step)
         record = read_record(path / _RECORD, "history")
         try:
+            if len(History.of(record["history"]).reports) != step:
+                raise ValueError("its history is not of that many steps")
             if record["format"] == 1:
                 return record, _read_format_1(path / "arrays", prefix)
             with (path / _ARRAYS).open("rb") as file, np.load(file) as stored:
                 return record, {n: stored[n] for n in stored if n.startswith(prefix)}
-        except (FileNotFoundError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        except (FileNotFoundError, TypeError, *_DAMAGE) as error:
             cause = str(error).partition("\n")[0][:120]
             raise ValueError(
                 f"{str(path)!r} is damaged ({cause}): remove it to go on without it"
@@ -112,7 +117,7 @@ def _holds(path: Path, arrays: dict[str, np.ndarray]) -> bool:
     try:
         with path.open("rb") as file, np.load(file) as stored:
             return all(np.array_equal(stored[n], a, equal_nan=True) for n, a in arrays.items())
-    except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
+    except _DAMAGE:
         return False
 
 

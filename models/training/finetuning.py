@@ -97,7 +97,7 @@ def finetune(
 
     Args:
         data: a file or a list of records, as `read_examples` takes; or a folder with train.jsonl
-            and perhaps valid.jsonl.
+            and perhaps valid.jsonl, validation.jsonl or val.jsonl.
         objective: also "dpo", on records with a `prompt`, a `chosen` and a `rejected` answer; or
             "grpo", on records with a `prompt`. Their batches hold pairs and prompts.
         beta: how closely those two keep to the reference model: 0.1 and 0 by default.
@@ -133,8 +133,9 @@ def finetune(
     if isinstance(data, str | os.PathLike):
         data = files.user_path(data)
         if (data / "train.jsonl").is_file():
-            if validation_data is None and (data / "valid.jsonl").is_file():
-                validation_data = data / "valid.jsonl"
+            if validation_data is None:
+                named = (data / f"{name}.jsonl" for name in ("valid", "validation", "val"))
+                validation_data = next(filter(os.path.isfile, named), None)
             data = data / "train.jsonl"
     inputs = tasks.Inputs(
         *(check, model, tokenizer, data, validation_data, validation_fraction, encoding),

@@ -60,11 +60,19 @@ class GRPO(NearReference):
 
 
 def advantages_of(rewards: np.ndarray) -> np.ndarray:
-    """For rewards [prompts, G]: how far each lies from its group's mean, in standard deviations."""
-    # Taking the first away makes those of a group that is all alike exactly zero.
-    shifted = rewards - rewards[:, :1]
+    """For rewards [prompts, G]: how far each lies from its group's mean, in standard deviations.
+
+    A NaN stands for a completion with no score, which counts for nothing.
+    """
+    scores = np.ma.masked_invalid(rewards)
+    # Taking the least away makes those of a group that is all alike exactly zero.
+    shifted = scores - scores.min(axis=1, keepdims=True)
     deviations = shifted.std(axis=1, ddof=1, keepdims=True) + _LEAST_DEVIATION
-    return (shifted - shifted.mean(axis=1, keepdims=True)) / deviations
+    return ((shifted - shifted.mean(axis=1, keepdims=True)) / deviations).filled(0)
+
+
+def _mean_score(rewards: np.ndarray) -> float:
+    return 0.0 if np.isnan(rewards).all() else float(np.nanmean(rewards))
 
 
 @dataclass
@@ -117,6 +125,7 @@ class Rollouts:
     ) -> list[Samples]:
         size = self.config.batch_size
         advantages = advantages_of(rewards.reshape(-1, self.generations)).ravel()
+        rewards = np.nan_to_num(rewards, nan=_mean_score(rewards))
 
         def text(index: int) -> Example:
             prompt = prompts[index].example
@@ -175,7 +184,7 @@ def grpo_task(
     )
 
     def minus_reward(model: HybridLM) -> float:
-        return -float(sample(model, held_out, [0, _SAMPLING_STREAM, 0])[1].mean())
+        return -_mean_score(sample(model, held_out, [0, _SAMPLING_STREAM, 0])[1])
 
     settings = {
         "data": _described(prompts),

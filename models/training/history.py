@@ -37,3 +37,9 @@ class History:
     reports: list[StepReport] = field(default_factory=list)
     # Before any update.
     initial_validation_loss: float | None = None
+
+    @staticmethod
+    def of(record: dict[str, Any]) -> "History":
+        history = History(**record)
+        history.reports = [StepReport(**report) for report in record["reports"]]
+        return history

@@ -89,6 +89,11 @@ class NearReference(OnTokens):
     """`beta` holds the model near a reference: its base under an adapter, or else its start."""
 
     def __init__(self, model: HybridLM, beta: float) -> None:
+        if beta and adapters(model) and model.origin and model.origin.replaced:
+            raise ValueError(
+                f"the adapter replaced the base model's {min(model.origin.replaced)}, so the base "
+                "cannot be the reference: merge the adapter, and train that model"
+            )
         self.beta = beta
         # The copy shares the model's arrays, which no step consumes.
         self.reference = nnx.data(nnx.clone(model) if beta and not adapters(model) else None)

@@ -13,7 +13,7 @@ from jax_metal_ops.models.model import HybridLM
 from jax_metal_ops.models.rounding import store_masters
 from jax_metal_ops.models.training import processes
 from jax_metal_ops.models.training.checkpoints import Checkpoints, read_record
-from jax_metal_ops.models.training.history import History, StepReport
+from jax_metal_ops.models.training.history import History
 from jax_metal_ops.models.training.loss import Loss, Partition
 from jax_metal_ops.models.training.run_folder import CHECKPOINTS, RUN, RunFolder
 from jax_metal_ops.models.training.run_identity import RunIdentity, checksum_of_shapes
@@ -114,8 +114,7 @@ class Checkpointer:
             )
             for name, s in zip(self._names, shapes, strict=True)
         ]
-        reports = [StepReport(**report) for report in record["history"]["reports"]]
-        history = History(**record["history"] | {"reports": reports})
+        history = History.of(record["history"])
         return jax.tree.unflatten(structure, [*leaves, np.True_]), history, record.get("data")
 
 

@@ -1,8 +1,11 @@
 """Calls a user's reward function as TRL does, and checks what it returns."""
 
+import contextlib
 import copy
 import inspect
+import os
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,8 +35,7 @@ class Reward:
         signature = inspect.signature(function)
         named = signature.parameters
         takes_any = any(x.kind is x.VAR_KEYWORD for x in named.values())
-        self._keywords = [key for key in (*_OURS[:2], *columns) if takes_any or key in named]
-        self._keywords += [key for key in _OURS[2:] if key in named]
+        self._keywords = [key for key in (*_OURS, *columns) if takes_any or key in named]
         # Under other names, the first two are given by position.
         in_order = (x for x in named.values() if x.kind not in (x.KEYWORD_ONLY, x.VAR_KEYWORD))
         by_name = {x.name for x in in_order} <= {*_OURS, *columns} or "completions" in named
@@ -48,7 +50,7 @@ class Reward:
             ) from None
 
     def __call__(self, prompts: Sequence[Prompt], answers: Sequence[list[int]]) -> np.ndarray:
-        """One finite number for each answer, which is token ids."""
+        """A number for each answer, which is token ids. It is NaN where the function gave None."""
         values: dict[str, Any] = {
             "prompts": [prompt.given for prompt in prompts],
             "completions": list(map(self._completion, prompts, answers)),
@@ -62,10 +64,11 @@ class Reward:
         # So that a function which edits its arguments changes no later step.
         values = copy.deepcopy(values)
         try:
-            result = self._function(
-                *map(values.get, self._positional), **{key: values[key] for key in self._keywords}
-            )
-        except Exception as error:
+            # The run's folder may be relative to the working one.
+            with contextlib.chdir(os.getcwd()):
+                keywords = {key: values[key] for key in self._keywords}
+                result = self._function(*map(values.get, self._positional), **keywords)
+        except (Exception, SystemExit) as error:
             raise ValueError(f"{self._name} raised {described_failure(error)}") from error
         return self._checked(result, prompts)
 
@@ -85,11 +88,15 @@ class Reward:
             )
         rewards = [x.tolist() if hasattr(x, "tolist") else x for x in rewards]
         for reward, prompt in zip(rewards, prompts, strict=True):
+            if reward is None:
+                continue
             if not isinstance(reward, int | float) or not -_LARGEST < reward < _LARGEST:
                 raise ValueError(
-                    f"{self._name} must return finite numbers, got {reward!r:.60} for a "
+                    f"{self._name} must return finite numbers or None, got {reward!r:.60} for a "
                     f"completion of {prompt.example.place}"
                 )
+        if all(reward is None for reward in rewards):
+            warnings.warn(f"{self._name} gave None for every completion of a step", stacklevel=1)
         return np.array(rewards, np.float64)
 
 

@@ -114,15 +114,17 @@ class RunFolder:
                 weights = files.matching(made, ["*.safetensors"])
                 if not all(files.is_same(made / file, target / file) for file in weights):
                     raise ValueError(
-                        f"{str(target)!r} holds other weights than this run's: move it away, and "
-                        "resume to save them"
+                        f"{str(target)!r} holds other weights than this run's, or in another "
+                        "format: move it away, and resume to save them"
                     )
-                for config in files.matching(made, ["config.json", "adapter_config.json"]):
-                    if not (target / config).is_file():
+                for file in files.matching(made, ["*.json"]):
+                    try:
+                        json.loads((target / file).read_bytes())
+                    except (FileNotFoundError, ValueError):
                         raise ValueError(
-                            f"{str(target)!r} has lost its {config}: move it away, and resume to "
-                            "save it again"
-                        )
+                            f"{str(target)!r} has lost its {file}, or that is damaged: move it "
+                            "away, and resume to save it again"
+                        ) from None
 
         self.write(publish)
         return target

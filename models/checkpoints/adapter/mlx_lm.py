@@ -42,7 +42,8 @@ def encode(model: HybridLM) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     adapted = gather(model, mlx=True)
     for name in [*sorted(origin.replaced), *filter(_is_absorbed, adapted)]:
         raise ValueError(
-            f"save_adapter: mlx-lm's format has no place for the change to {name}; use PEFT's"
+            f"save_adapter: mlx-lm's format has no place for the change to {name}; use PEFT's "
+            "(format='peft', or --adapter-format peft)"
         )
     rank = max(factors.rank for factors in adapted.values())
     [(scale, _)] = Counter(factors.scale for factors in adapted.values()).most_common(1)
@@ -164,7 +165,9 @@ def _read_settings(
     try:
         rank = check.size("rank", parameters.get("rank"))
         scale = check.number("scale", parameters.get("scale"))
-        return rank, scale, check.integer("num_layers", config.get("num_layers")), keys
+        # The second is its name in earlier releases.
+        count = config.get("num_layers", config.get("lora_layers"))
+        return rank, scale, check.integer("num_layers", count), keys
     except TypeError as error:
         # It is the file that is wrong, and not an argument.
         raise ValueError(str(error)) from None

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,7 @@ _FOLLOWED = {
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "modules_to_save"),
     quantization.KEY,
 }
-# These describe the file, choose what to adapt (which its tensors show), or affect only training.
+# These describe the file, choose what to adapt, or affect only training.
 _IMMATERIAL = {
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
@@ -109,7 +109,8 @@ def encode(
 def check_options(config: Mapping[str, Any], file: Path) -> None:
     for key in sorted(config.keys() - _FOLLOWED - _IMMATERIAL, key=lambda k: (k != "peft_type", k)):
         if config[key] and config[key] not in _ALLOWED.get(key, ()):
-            raise ValueError(f"{file}: {key} = {json.dumps(config[key])} is not supported")
+            hint = ". PEFT sets it when routed experts are targets" * (key == "target_parameters")
+            raise ValueError(f"{file}: {key} = {json.dumps(config[key])} is not supported{hint}")
 
 
 def decode(
@@ -135,7 +136,20 @@ def decode(
             updates |= targets[key].split(Factors(a.T, b.T, scale))
         else:
             extras.add(key, Factors(a.T, b.T, scale))
+    held = {*map(module_key, pairs), *extras.copies}
+    for key in sorted(_named_targets(config, targets) - held):
+        raise ValueError(f"{file} has no tensors for {key}, which target_modules names")
     return updates, extras
+
+
+def _named_targets(config: Mapping[str, Any], keys: Iterable[str]) -> set[str]:
+    """Those that a plain list of names chooses. A pattern may depend on the model's class."""
+    names = config.get("target_modules")
+    is_narrowed = config.get("exclude_modules") or config.get("layers_to_transform") is not None
+    if is_narrowed or not isinstance(names, list):
+        return set()
+    endings = tuple(f".{name}" for name in names)
+    return {key for key in keys if f".{key}".endswith(endings)}
 
 
 def _sort_tensors(

@@ -19,6 +19,8 @@ def read_config(keys: Keys) -> HybridConfig:
     keys.only("architectures", *_ARCHITECTURES)
     for key in ("no_kda_lora", "rope_interleave", "moe_router_enable_expert_bias"):
         keys.only(key, True)
+    for key in ("use_mla_nope", "value_norm", "up_proj_norm", "use_nGPT", "scale_router_input"):
+        keys.only(key, False)
     keys.only("score_function", "sigmoid")
     keys.only("num_key_value_heads", keys.size("num_attention_heads"))
     basics, layers = shared.read_basics(keys), shared.layer_numbers(keys)

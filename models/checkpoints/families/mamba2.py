@@ -25,7 +25,10 @@ def read_config(keys: Keys) -> HybridConfig:
         epsilon=body["norm_epsilon"],
     )
     layers = len(shared.layer_numbers(keys))
-    return HybridConfig(**body, mixers=[mixer] * layers, mlps=[None] * layers)
+    wide = keys.flag("residual_in_fp32", True)
+    return HybridConfig(
+        **body, float32_residual=wide, mixers=[mixer] * layers, mlps=[None] * layers
+    )
 
 
 def lay_out(layout: Layout, config: HybridConfig) -> None:
