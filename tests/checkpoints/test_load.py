@@ -262,3 +262,28 @@ def test_loading_peaks_under_1_3_times_the_weights(tmp_path):
     command = [sys.executable, "-P", "-c", MEASURE_PEAK, FIXTURES / "qwen3_5", tmp_path]
     peak = int(subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}))
     assert 0.9 < peak / (tmp_path / "model.safetensors").stat().st_size < 1.3
+
+
+def test_a_wrong_number_of_layers_is_refused_before_any_is_built(tmp_path):
+    with pytest.raises(ValueError, match="has 3,000 layers, but the weights have only"):
+        load_pretrained(copy("llama", tmp_path, num_hidden_layers=3000))
+
+
+def test_a_null_flag_is_false():
+    config = config_of(FIXTURES / "mamba2")
+    assert not read_config(config | {"residual_in_fp32": None}).float32_residual
+    config.pop("residual_in_fp32", None)
+    assert read_config(config).float32_residual
+
+
+def test_a_float32_residual_keeps_what_bfloat16_would_round_away():
+    def error(wide):
+        config = HybridConfig(hidden_size=16, mixers=[None] * 24, float32_residual=wide)
+        narrow, exact = (HybridLM(config, dtype=t, rngs=nnx.Rngs(0)) for t in ("bfloat16", None))
+        for model in (narrow, exact):
+            model.embed.embedding[...] = jnp.sign(model.embed.embedding[...]) * 64
+        ids = np.arange(8)[None]
+        return jnp.abs(narrow(ids).astype(jnp.float32) - exact(ids)).mean()
+
+    with jmo.default_implementation("xla"):
+        assert error(True) < error(False) / 1.5

@@ -106,6 +106,28 @@ def test_a_truncated_file_is_refused_by_tensor():
         models.load_pretrained("packed")
 
 
+def test_a_damaged_tokenizer_is_not_copied(capsys):
+    (copy("llama", Path("base")) / "tokenizer.json").write_text('{"cut')
+    assert main(["convert", "--model", "base", "--out", "packed", "--group-size", "32"]) == 2
+    assert "tokenizer.json is not valid JSON" in capsys.readouterr().err
+    assert not Path("packed").exists()
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a full device")
+def test_output_that_cannot_be_written_is_one_line():
+    words = f"-m jax_metal_ops.cli convert --model {FIXTURES / 'llama'} --out packed --bits 8"
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            [sys.executable, *words.split(), "--group-size", "32"],
+            stdout=full,
+            stderr=subprocess.PIPE,
+        )
+    assert (done.returncode, done.stderr) == (
+        2,
+        b"jax-metal-ops: [Errno 28] No space left on device\n",
+    )
+
+
 @pytest.fixture
 def packed_chat_model():
     config = models.HybridConfig(vocab_size=128, hidden_size=32, mlp_size=32, mixers=["attention"])
@@ -171,3 +193,8 @@ def test_a_second_run_of_generate_compiles_nothing(packed_chat_model, tmp_path):
     compiled, _ = misses_and_hits("--prompt Hi")
     assert compiled >= 2
     assert misses_and_hits("--prompt Hello --top-p 0.5") == [0, compiled]
+    # As a kill or a full disk leaves it.
+    for entry in (tmp_path / "cache/xla").glob("*-cache"):
+        entry.write_bytes(entry.read_bytes()[:99])
+    assert misses_and_hits("--prompt Hi")[1] == 0
+    assert misses_and_hits("--prompt Hi")[1] > 0

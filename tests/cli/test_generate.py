@@ -5,6 +5,7 @@ import shutil
 import jax
 import pytest
 import tiny_tokenizer
+from checkpoints.folders import copy
 from flax import nnx
 from nn.harness import build
 
@@ -175,3 +176,10 @@ def test_a_gpu_uses_the_checkpoints_dtype(folder, tmp_path, monkeypatch, backend
         monkeypatch.setattr(f"jax_metal_ops.cli.{words[0]}.load_pretrained", load)
         main([*words, "--model", str(tmp_path), "--implementation", "xla", *flags])
     assert [(x.dtype, x.embedding.dtype) for x in loaded] == [(dtype, dtype)] * 2
+
+
+def test_a_prompt_past_the_trained_context_is_warned_of(tmp_path, capsys):
+    folder = copy("llama", tmp_path, max_position_embeddings=4)
+    tiny_tokenizer.write(folder)
+    assert command(folder, "--raw", "--prompt", "!!!!!!", "--max-new-tokens", "1") == 0
+    assert "tokens, and the model knows 4\n" in capsys.readouterr().err

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import json
 import math
 
@@ -54,8 +55,9 @@ def test_a_wrong_candidate_is_never_timed_and_a_faster_one_is_kept(monkeypatch, 
     )
     times = iter([2.0, 1.0, *[1.0, 2.0] * 3])
     monkeypatch.setattr(tune, "searches", lambda *_: [search])
-    monkeypatch.setattr(Contender, "milliseconds", lambda *_: next(times))
-    tuning.save("emulator", {"another": "kept"})
+    # As another process would, while this one is timing.
+    another = functools.partial(tuning.save, "emulator", {"another": "kept"})
+    monkeypatch.setattr(Contender, "milliseconds", lambda *_: another() or next(times))
 
     assert main(["bench", "--tune", "--implementation", "emulator", "--jobs", "2"]) == 1
     lines = [line.strip() for line in capsys.readouterr().out.splitlines()]

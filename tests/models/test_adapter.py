@@ -306,3 +306,14 @@ def test_the_tokenizer_of_the_training_is_saved_and_replaces_another_only_when_a
     assert os.listdir(tmp_path) == ["chat_template.jinja"]
     save_adapter(model, tmp_path, overwrite=True)
     assert set(os.listdir(tmp_path)) == {CONFIG, WEIGHTS, *byte_tokenizer().saved_files()}
+
+
+@pytest.mark.parametrize("targets", [None, ["q_proj", "up_proj"]])
+def test_an_adapter_that_lost_a_module_is_refused(targets, tmp_path):
+    save_adapter(trained("llama", targets=["q_proj", "up_proj"]), tmp_path)
+    arrays, config = load_file(tmp_path / WEIGHTS), json.loads((tmp_path / CONFIG).read_text())
+    save_file({name: x for name, x in arrays.items() if Q_PROJ not in name}, tmp_path / WEIGHTS)
+    config["target_modules"] = targets or config["target_modules"]
+    (tmp_path / CONFIG).write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=r"no tensors for model\.layers\.0\.self_attn\.q_proj"):
+        load_pretrained(FIXTURES / "llama", adapter=tmp_path)

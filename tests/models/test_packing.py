@@ -80,3 +80,9 @@ def test_refusals():
         pack(examples(2), 1)
     with pytest.raises(ValueError, match="overlong"):
         pack(examples(2), 4, overlong="cut")
+
+
+def test_a_warning_is_bounded():
+    examples = [Example(np.ones(n, int), np.ones(n, bool), "here") for n in [2, *[9] * 500]]
+    packed = pack(examples, 4, overlong="skip")
+    assert len(packed.skipped) == 500 and packed.warnings()[0].count("here") == 100

@@ -1,11 +1,15 @@
 """DPO and GRPO: their records, their losses by the papers' formulas, and whole runs."""
 
+import dataclasses
 import json
+import os
+import sys
 
 import jax
 import numpy as np
 import pytest
 import tiny_tokenizer
+from checkpoints.folders import FIXTURES
 from flax import nnx
 from nn.harness import build
 from support import assert_close
@@ -64,6 +68,7 @@ ASKED, YES, NO = turn("user", "a"), turn("assistant", "yes"), turn("assistant", 
         {"chosen": [ASKED, YES], "rejected": [ASKED, NO]},
         {"prompt": "a", "chosen": [ASKED, YES], "rejected": [ASKED, NO], "messages": [ASKED, YES]},
         {"prompt": json.dumps([ASKED]), "chosen": json.dumps([YES]), "rejected": json.dumps([NO])},
+        {"prompt": "a", "chosen": repr([ASKED, YES]), "rejected": str(np.array([ASKED, NO]))},
     ],
 )
 def test_every_form_of_a_pair_gives_its_two_conversations(record, tokenizer):
@@ -88,6 +93,8 @@ def test_only_the_turns_that_differ_are_compared(tokenizer):
         (read_pairs, PAIRS[0] | {"context": "more"}, "'context' would be ignored"),
         (read_pairs, "text", "this is plain text"),
         (read_pairs, {"chosen": [ASKED, YES], "rejected": [turn("user", "b"), NO]}, "differ"),
+        (read_pairs, {"prompt": "b", "chosen": [ASKED, YES], "rejected": [ASKED, NO]}, "whole"),
+        (read_pairs, {"chosen": [turn("system", "b"), YES], "rejected": [NO]}, "whole"),
         (read_prompts, {"question": "a"}, "needs 'prompt'"),
         (read_prompts, {"prompt": " "}, "the prompt is empty"),
         (read_prompts, {"prompt": [ASKED, YES]}, "ends with the assistant's turn"),
@@ -134,6 +141,8 @@ def test_the_losses_and_gradients_follow_the_formulas(tokenizer):
 def test_advantages_are_standardised_in_each_group():
     got = advantages_of(np.array([[1.0, 2.0, 3.0], [0.1, 0.1, 0.1]]))
     np.testing.assert_allclose(got, [np.array([-1, 0, 1]) / 1.0001, [0, 0, 0]], atol=0)
+    got = advantages_of(np.array([[1, np.nan, 3], [np.nan, 5, np.nan], [np.nan] * 3]))
+    np.testing.assert_allclose(got, [np.array([-1, 0, 1]) / (2**0.5 + 1e-4), [0] * 3, [0] * 3])
 
 
 @pytest.mark.parametrize("kind", [DPO, GRPO])
@@ -223,7 +232,27 @@ def test_a_reward_gets_what_trl_gives_it(tokenizer):
         lambda completions, completion_ids: [np.float32(len(x) - 2) for x in completion_ids],
     ):
         assert Reward(function, tokenizer, prompts)(prompts, answers).tolist() == [1, 1]
-    assert got == [(["a", [ASKED]], ["hi", [turn("assistant", "hi")]], {"Answer": [4, None]})]
+    rest = {"Answer": [4, None], "completion_ids": answers}
+    assert got == [(["a", [ASKED]], ["hi", [turn("assistant", "hi")]], rest)]
+
+
+def test_a_reward_may_skip_a_completion_and_change_the_folder(tokenizer, tmp_path):
+    def reward(completions, **_):
+        os.chdir(tmp_path)
+        return [None, 3] * (len(completions) // 2)
+
+    folder, options = os.getcwd(), GRPO_RUN | {"steps": 1, "reward": reward}
+    history = models.finetune(tiny("lora"), tokenizer, PROMPTS, **options)
+    assert history.reports[0].metrics["reward"] == 3 and os.getcwd() == folder
+    assert history.reports[0].gradient_norm == 0
+
+
+def test_an_adapter_that_replaced_weights_has_no_base_to_keep_near():
+    model = models.load_pretrained(FIXTURES / "llama")
+    models.add_lora(model, 2)
+    model.origin = dataclasses.replace(model.origin, replaced=frozenset({"model.norm"}))
+    with pytest.raises(ValueError, match=r"replaced the base model's model\.norm"):
+        DPO(model, 0.1)
 
 
 @pytest.mark.parametrize(
@@ -231,9 +260,12 @@ def test_a_reward_gets_what_trl_gives_it(tokenizer):
     [
         (lambda **_: [1.0], "a number for each of the 2 completions, got 1"),
         (lambda **_: 1.0, "a number for each of the 2 completions, got float"),
-        (lambda **_: [1, float("nan")], "finite numbers, got nan for a completion of record 2"),
-        (lambda **_: [None, 1], "finite numbers, got None"),
-        (lambda **_: ["1", 1], "finite numbers, got '1'"),
+        (
+            lambda **_: [1, float("nan")],
+            "finite numbers or None, got nan for a completion of record 2",
+        ),
+        (lambda **_: sys.exit(0), "raised SystemExit"),
+        (lambda **_: ["1", 1], "or None, got '1'"),
         (lambda completions, answer: [], r"takes \(completions, answer\), .* columns: 'least'"),
     ],
 )

@@ -448,3 +448,28 @@ def test_a_raw_prompt_has_the_ids_that_were_trained(tmp_path, prompt, adds_end):
     tokenizer = load_tokenizer(tmp_path)
     [example] = read_examples([{"prompt": prompt, "completion": " b"}], tokenizer)
     assert encode_prompt(tokenizer, prompt) == example.ids[~example.loss_mask].tolist()
+
+
+@pytest.mark.parametrize("separator", [", ", "\n "], ids=["pandas", "datasets"])
+def test_a_table_of_messages_as_python_prints_them(separator, tokenizer, tmp_path):
+    whole, prompt, reply = (f'"[{separator.join(map(repr, x))}]"' for x in (TURNS, *zip(TURNS)))
+    table = f"messages,prompt,completion\n{whole},,\n,{prompt},{reply}\n"
+    assert read(saved(tmp_path, table, "data.csv"), tokenizer) == [CHAT] * 2
+
+
+def test_joined_tables_follow_each_header(tokenizer, tmp_path):
+    table = "prompt,completion\ncafé?,3 €\n\ufeffCompletion,Prompt\n3 €,café?\n"
+    assert read(saved(tmp_path, table, "data.csv"), tokenizer) == [CHAT] * 2
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (r"{\rtf1\ansi Some text.}", "is rich text"),
+        ("{“text”: “one”}\n", "has curly quotes"),
+        ("messages,id\n[{'role': user}],1\n", "neither JSON nor Python"),
+    ],
+)
+def test_what_an_editor_spoiled_is_refused(content, message, tokenizer, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        read(saved(tmp_path, content, "data.txt"), tokenizer)

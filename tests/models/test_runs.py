@@ -275,6 +275,10 @@ def test_another_run_is_refused_by_name_and_changes_nothing(out, options, messag
         pytest.param("run.json", "[" * 100_000, "run.json' is missing or damaged", id="deep"),
         ("checkpoints/*/checkpoint.json", '{"format": 7}', "checkpoint.json' has format 7"),
         ("checkpoints/*/arrays.npz", "", "step-2' is damaged"),
+        *(
+            ("checkpoints/*/*.json", json.dumps({"format": 2, "history": x}), "step-2' is damaged")
+            for x in ({"reports": []}, {"reports": [{"step": 1}, {"step": 2}]})
+        ),
     ],
 )
 def test_a_newer_or_damaged_run_is_refused(out, pattern, text, message):
@@ -341,4 +345,7 @@ def test_a_result_that_cannot_load_is_not_called_saved(tmp_path):
     with RunFolder(tmp_path) as folder:
         (folder.publish("model", save) / "config.json").unlink()
         with pytest.raises(ValueError, match=r"has lost its config\.json"):
+            folder.publish("model", save)
+        (tmp_path / "model/config.json").write_text('{"cut')
+        with pytest.raises(ValueError, match="or that is damaged"):
             folder.publish("model", save)
