@@ -34,6 +34,8 @@ OUTPUTS = frozenset(
 # Beside a reply, these are a reference to grade it by. Beside a document, they are its other half.
 ANSWERS = frozenset({"answer", "answers", "solution", "target", "targets", "chosen", "responses"})
 _PRINTED_MESSAGES = re.compile(r"\s*\[\{'(role|content|from|value)': .*\}\]\s*\Z", re.DOTALL)
+# A string, or the place where NumPy, which `datasets` prints through, leaves a comma out.
+_NO_COMMA = re.compile(r"""('(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?)|\}\s++\{""")
 
 
 def with_plain_keys(record: Any, spellings: Mapping[str, str]) -> dict[str, Any]:
@@ -75,8 +77,7 @@ def parsed(value: Any) -> Any:
             return json.loads(value)
         if _PRINTED_MESSAGES.match(value):
             try:
-                # NumPy, which `datasets` prints through, puts a line break in place of a comma.
-                return ast.literal_eval(value.strip().replace("}\n {", "}, {"))
+                return ast.literal_eval(_NO_COMMA.sub(lambda x: x[1] or "}, {", value.strip()))
             except (SyntaxError, TypeError, ValueError, MemoryError, RecursionError):
                 raise ValueError(
                     f"{described(value)} is a list of messages that is neither JSON nor Python: "

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jax_metal_ops.models.checkpoints.precision import main_dtype
+from jax_metal_ops.models.config import HybridConfig
 from jax_metal_ops.models.model import HybridLM
 from jax_metal_ops.models.training.config import fingerprint
 from jax_metal_ops.models.training.loss import Partition
@@ -104,11 +105,12 @@ class RunIdentity:
 
     def _upgraded(self, record: dict[str, Any]) -> dict[str, Any]:
         """The record's settings, in today's format."""
+        # A run is older than any option of the config that it does not name.
+        stored = dataclasses.asdict(HybridConfig()) | record["settings"]
         if record["format"] > 1:
-            return record["settings"]
+            return stored
         # Format 1 named a base model by its path, and could not compare the rest of these.
-        stored = {name: self.settings[name] for name in (_SCALES, _STORED_AS, _START)}
-        stored |= record["settings"]
+        stored = {name: self.settings[name] for name in (_SCALES, _STORED_AS, _START)} | stored
         origin = self._model.origin
         if (base := stored.pop("the base model", None)) and base != (origin and origin.source):
             stored[_START] = base

@@ -190,7 +190,7 @@ def test_says_what_is_wrong_with_a_folder(tmp_path):
     (copy("qwen3", tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(FileNotFoundError, match=r"pickles such as pytorch_model\.bin are never"):
         load_pretrained(tmp_path)
-    with pytest.raises(NotADirectoryError, match="give the folder"):
+    with pytest.raises(NotADirectoryError, match="give a folder"):
         load_pretrained(tmp_path / "config.json")
     with pytest.raises(ValueError, match="revision 'main' needs a hub id"):
         load_pretrained(tmp_path, revision="main")

@@ -187,7 +187,7 @@ def test_only_block_diffusion_trains_the_preview_weights(objective):
         ("finetune --data data --steps 1 --epochs 1", "not allowed with"),
         ("finetune --data data --objective block-diffusion", "diffusion_block_size"),
         ("evaluate --data bad.jsonl", "'bad.jsonl', line 2"),
-        ("evaluate --data data", "'data' is a folder"),
+        ("evaluate --data data", "cannot read 'data/test.jsonl'"),
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_no_run(command, message, capsys):

@@ -467,7 +467,7 @@ def test_joined_tables_follow_each_header(tokenizer, tmp_path):
     [
         (r"{\rtf1\ansi Some text.}", "is rich text"),
         ("{“text”: “one”}\n", "has curly quotes"),
-        ("messages,id\n[{'role': user}],1\n", "neither JSON nor Python"),
+        ("messages,system\n[{'role': user}],a\n", "neither JSON nor Python"),
     ],
 )
 def test_what_an_editor_spoiled_is_refused(content, message, tokenizer, tmp_path):

@@ -137,7 +137,7 @@ def decode(
         else:
             extras.add(key, Factors(a.T, b.T, scale))
     held = {*map(module_key, pairs), *extras.copies}
-    for key in sorted(_named_targets(config, targets) - held):
+    for key in sorted(_named_targets(config, targets) - held if updates else ()):
         raise ValueError(f"{file} has no tensors for {key}, which target_modules names")
     return updates, extras
 
