@@ -6,10 +6,7 @@ import shlex
 
 def advice(extra: str) -> str:
     """Naming the extra's packages needs no source folder, and rebuilds nothing."""
-    try:
-        requirements = importlib.metadata.requires("jax-metal-ops") or []
-    except importlib.metadata.PackageNotFoundError:
-        return f"the {extra!r} extra: run pip install '.[{extra}]' in the source folder"
+    requirements = importlib.metadata.requires("jax-metal-ops") or []
     marker = f'; extra == "{extra}"'
     packages = [line.removesuffix(marker) for line in requirements if line.endswith(marker)]
     return f"the {extra!r} extra: run pip install {shlex.join(packages)}"

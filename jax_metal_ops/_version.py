@@ -2,7 +2,4 @@
 
 import importlib.metadata
 
-try:
-    VERSION = importlib.metadata.version("jax-metal-ops")
-except importlib.metadata.PackageNotFoundError:
-    VERSION = "not installed"
+VERSION = importlib.metadata.version("jax-metal-ops")

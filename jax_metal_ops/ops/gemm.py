@@ -37,7 +37,7 @@ _NO_FORMAT = {"MODE": 0, "BITS": 8, "GROUP": 32, "Scale": np.float32}
 class GemmTiles:
     """The sizes of a `gemm::Config` (rows is BM, columns BN, depth BK).
 
-    `resident` is how many threadgroups share a core. Tuning files hold these fields' names.
+    `resident` is how many threadgroups share a core.
     """
 
     rows: int

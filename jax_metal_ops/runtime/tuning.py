@@ -29,11 +29,7 @@ T = TypeVar("T")
 
 
 def label(tiles: Any) -> str:
-    """Tuning files store this, so a field that is renamed keeps its "label" in its metadata."""
-    return " ".join(
-        f"{field.metadata.get('label', field.name)}={getattr(tiles, field.name)}"
-        for field in dataclasses.fields(tiles)
-    )
+    return " ".join(f"{name}={value}" for name, value in dataclasses.asdict(tiles).items())
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ def test_a_wrong_candidate_is_never_timed_and_a_faster_one_is_kept(monkeypatch, 
     assert dict(target_for("emulator").tuned) == winners
 
 
-@pytest.mark.parametrize("name", ["attention-64 kept, 16-bit", "attention-128 query, 16-bit"])
+@pytest.mark.parametrize("name", ["attention-64 dq_from_ds, 16-bit", "attention-128 dq, 16-bit"])
 def test_an_entry_that_its_workload_does_not_use_is_not_tried(name):
     assert tune.run(SEARCHES[name], target_for("emulator"), jobs=1) is None
 
@@ -81,8 +81,8 @@ def test_a_gain_within_the_noise_is_none():
 @pytest.mark.parametrize(
     "name",
     [
-        "attention-64 key, 16-bit",
-        "attention-128 kept, 16-bit",
+        "attention-64 dkv, 16-bit",
+        "attention-128 dq_from_ds, 16-bit",
         "delta-rule, 16-bit",
         "matmul, 16-bit",
     ],

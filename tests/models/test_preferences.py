@@ -194,9 +194,11 @@ def test_grpo_raises_the_reward(kind, tokenizer):
     assert last.validation_loss < history.initial_validation_loss - 1
 
 
-@pytest.mark.parametrize("objective", ["dpo", "grpo"])
+@pytest.mark.parametrize(
+    ("objective", "kind"), [("dpo", "full"), ("dpo", "qlora"), ("grpo", "full"), ("grpo", "lora")]
+)
 def test_a_stopped_run_keeps_its_checkpoint_and_resumes_to_the_same_weights(
-    objective, tokenizer, tmp_path
+    objective, kind, tokenizer, tmp_path
 ):
     calls, is_grpo = [], objective == "grpo"
 
@@ -209,7 +211,7 @@ def test_a_stopped_run_keeps_its_checkpoint_and_resumes_to_the_same_weights(
             raise ValueError("stopped")
 
     def run(**more):
-        model, options = tiny(), {"objective": objective, "steps": 4, "learning_rate": 1e-2}
+        model, options = tiny(kind), {"objective": objective, "steps": 4, "learning_rate": 1e-2}
         options |= (GRPO_RUN | {"reward": capitals}) if is_grpo else {}
         data = PROMPTS if is_grpo else PAIRS
         models.finetune(model, tokenizer, data, checkpoint_every=2, **options | more)

@@ -1,7 +1,7 @@
 """Tile sizes for the attention kernels. shaders/attention/config.h says what each one means."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from jax_metal_ops._sizes import FRAGMENT, LANES, ceil_div, round_up
@@ -14,13 +14,7 @@ from jax_metal_ops.runtime.tuning import Tunable
 Pass = Literal["forward", "decode", "dq", "dkv", "dq_from_ds"]
 
 # `bench --tune` measures these passes at these head dimensions, and its winners serve no others.
-# Each pass comes with its name in tuning files.
-TUNED_PASSES: dict[Pass, str] = {
-    "forward": "forward",
-    "dq": "query",
-    "dkv": "key",
-    "dq_from_ds": "kept",
-}
+TUNED_PASSES: tuple[Pass, ...] = ("forward", "dq", "dkv", "dq_from_ds")
 TUNED_WIDTHS = (64, 128, 256)
 
 
@@ -28,13 +22,13 @@ TUNED_WIDTHS = (64, 128, 256)
 class Tiles:
     rows: int
     simdgroups: int
-    bc: int = field(metadata={"label": "step"})
+    bc: int
     # The most columns of results that a simdgroup accumulates. Wider results are split into parts.
-    result_columns: int = field(metadata={"label": "columns"})
-    register_columns: int = field(metadata={"label": "held"})
-    stages: int = field(metadata={"label": "buffers"})
+    result_columns: int
+    register_columns: int
+    stages: int
     resident_groups: int = 1
-    accumulators: int = field(default=1, metadata={"label": "chains"})
+    accumulators: int = 1
     swizzled: bool = False
 
     @property
@@ -112,7 +106,7 @@ def choose_tiles(
 
 
 def tunable_tiles(device: Device, kind: Pass, width: int, itemsize: int) -> Tunable[Tiles]:
-    name = f"attention-{width} {TUNED_PASSES.get(kind, kind)}, {8 * itemsize}-bit"
+    name = f"attention-{width} {kind}, {8 * itemsize}-bit"
     return Tunable(name, _default_tiles(device, kind, width, itemsize, False), _neighbours)
 
 
