@@ -102,7 +102,7 @@ def main() -> int:
             if "// Needed:" in "".join(lines[max(number - 3, 0) : number]):
                 verdict = "explained"
             else:
-                verdict = "missed by a test" if is_missed(calls, file, number) else "UNEXPLAINED"
+                verdict = "the checker notices" if is_missed(calls, file, number) else "UNEXPLAINED"
             unexplained += verdict == "UNEXPLAINED"
             print(f"{file}:{number}: {verdict}", flush=True)
     return int(unexplained > 0)

@@ -59,6 +59,10 @@ def special(function, start=0.0):
     return lambda a, b, n: function((wide(a) + 0.6) / 8.3 + start) * 17.3
 
 
+def collective(reduce, x, n):
+    return jnp.expand_dims(jax.vmap(lambda y: reduce(y, "i"), n % 2, None, "i")(x), n % 2)
+
+
 def reduced(function, kind=numbers):
     axes = (0, 1, (0, 1))
     return lambda a, b, n: (
@@ -251,6 +255,9 @@ DRAWS = {
     "reduce_and": reduced(jnp.all),
     "reduce_or": reduced(jnp.any),
     "reduce_xor": reduced(lambda x, axes: lax.reduce_xor(x, np.atleast_1d(axes)), integers),
+    "psum": lambda a, b, n: b + collective(lax.psum, a.astype(int), n) % 8,
+    "pmax": lambda a, b, n: b + collective(lax.pmax, a, n),
+    "pmin": lambda a, b, n: b + collective(lax.pmin, a, n),
     "argmax": lambda a, b, n: b + a.argmax(n % 2, keepdims=True) % 8,
     "argmin": lambda a, b, n: b + a.argmin(n % 2, keepdims=True) % 8,
     "reduce": lambda a, b, n: (

@@ -87,7 +87,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not argv:
             raise UsageError(f"give a command: {', '.join(COMMANDS)} (see 'jax-metal-ops --help')")
         arguments = _parsed(argv)
-        with persistent_cache() if arguments.command in _CACHED else contextlib.nullcontext():
+        # With jax 0.12, a job of several processes can hang in a collective that was cached.
+        is_cached = arguments.command in _CACHED and not getattr(arguments, "coordinator", None)
+        with persistent_cache() if is_cached else contextlib.nullcontext():
             status = arguments.run(arguments)
         sys.stdout.flush()
         return status

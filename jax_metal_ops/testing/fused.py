@@ -19,7 +19,7 @@ from jax_metal_ops.runtime.program import Program
 from jax_metal_ops.runtime.target import Target
 from jax_metal_ops.testing.compare import BOUNDS, Deviation, device_for, normal, relative_error
 
-_RESULTS = ("weights", "sums", "products", "scans", "rows")
+_RESULTS = ("weights", "sums", "products", "scans", "rows", "tiles")
 
 
 def _step(implementation: Implementation) -> Callable[[jax.Array, jax.Array], Any]:
@@ -37,7 +37,11 @@ def _step(implementation: Implementation) -> Callable[[jax.Array, jax.Array], An
         # GEMVs with a prologue, on weights in both layouts.
         row = linear(jax.nn.standardize(hidden[:2]), square, implementation=implementation)
         row = linear(row, weights, transpose_kernel=True, implementation=implementation)
-        return optax.apply_updates(weights, updates), hidden.sum(0), looped, scanned, row
+        # And of several rows, on the matrix units.
+        wide = jnp.tile(weights, (1, 2))[:8, :64] / 4
+        tile = linear(wide[:5], wide, transpose_kernel=True, implementation=implementation)
+        tile += linear(wide[3:], jnp.tile(square, (2, 1))[:64, :8], implementation=implementation)
+        return optax.apply_updates(weights, updates), hidden.sum(0), looped, scanned, row, tile
 
     return step
 

@@ -27,7 +27,8 @@ class Runner:
         self.weights, structure = jax.tree.flatten(state)
         self.implementation, self.vocab_size = implementation_in_use(), model.config.vocab_size
         self._compiled = _compiler(graph, structure, self.implementation)
-        self._model, self.cache = model, model.init_cache(rows, room)
+        self._new_cache = _cache_maker(graph, structure)
+        self.cache = self._new_cache(self.weights, rows, room)
         # How much of each row's text `read` has put in the cache.
         self.held = np.zeros(rows, int)
         self._pins = contextlib.ExitStack()
@@ -78,7 +79,7 @@ class Runner:
 
     @functools.cached_property
     def _empty_state(self) -> Any:
-        return snapshots.take(self._model.init_cache(1, self.cache.max_length), 0)[1]
+        return snapshots.take(self._new_cache(self.weights, 1, self.cache.max_length), 0)[1]
 
 
 def write_cache(
@@ -86,6 +87,16 @@ def write_cache(
 ) -> tuple[Cache, None]:
     """The logits are dropped, so the compiled step holds neither the head nor a sampler."""
     return model.extend(ids, cache, segment_ids, last_only=True)[1], None
+
+
+@functools.lru_cache(maxsize=8)
+def _cache_maker(graph: Any, structure: Any) -> Callable[..., Cache]:
+    """One call, since making a hundred small arrays one by one takes as long as many tokens."""
+
+    def new_cache(weights: list[jax.Array], rows: int, room: int) -> Cache:
+        return nnx.merge(graph, structure.unflatten(weights)).init_cache(rows, room)
+
+    return jax.jit(new_cache, static_argnums=(1, 2))
 
 
 @functools.lru_cache(maxsize=8)

@@ -70,6 +70,7 @@ using SharedK = SharedTile<T, BC, QK_COLUMNS, SWIZZLED>;
     }
     if (HAS_PADDING && !has_all(range.all, j, BC)) {
       zero_padding<C::THREADS>(K, key_spans + first_token, j, keys.rows, tid);
+      // Needed: other threads read the rows that were cleared.
       threadgroup_barrier(mem_flags::mem_threadgroup);
     }
     TileA<T, ROWS, BC> dS = next_dS;

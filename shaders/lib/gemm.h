@@ -203,7 +203,7 @@ METAL_FUNC void main_loop(thread typename C::Accumulator& c, threadgroup Stages<
       if (multiplies) {
         REPEAT(k, DEEP) {
           Fragments<C> fragments;
-          // Keeps the compiler from hoisting these loads, which would cost registers.
+          // Needed: it keeps the compiler from hoisting these loads, which would cost registers.
           if (k > 0) simdgroup_barrier(mem_flags::mem_none);
           load_fragments(fragments, stages, 0, k * FRAGMENT, tid);
           multiply_fragments(c, fragments);

@@ -24,8 +24,7 @@
     Pack<float, COLUMNS> sums;
     EACH(c, sums) sums.element[c] = has_row && first + c < value_width ? own[c] : 0.0f;
     if (turn > 0 && has_row) {
-      REPEAT(part, KEYS / 16) {
-        int key = 16 * part;
+      for (int key = 0; key < KEYS; key += 16) {
         Pack<float, 16> factors;
         load_pack(factors, maps + row * KEYS + key);
         EACH(k, factors) {

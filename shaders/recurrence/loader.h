@@ -17,9 +17,7 @@ struct ChunkLoader {
   CONSTANT int KEYS = Layout::KEY_TILES * FRAGMENT;
   CONSTANT int THREADGROUP_BYTES = 32768;
 
-  // The delta rule's scan with scalar gates measures faster with padded rows.
-  CONSTANT bool SWIZZLED = (Layout::PER_CHANNEL || !Layout::DELTA) && KEYS % 64 == 0;
-  using SharedOperand = SharedTile<T, CHUNK, KEYS, SWIZZLED>;
+  using SharedOperand = SharedTile<T, CHUNK, KEYS, Layout::PER_CHANNEL && KEYS % 64 == 0>;
   using SharedWorkspace = SharedTile<float, Layout::COMMON_ROWS, CHUNK>;
   using SharedMatrix = SharedTile<float, CHUNK, CHUNK>;
 
@@ -77,6 +75,7 @@ struct ChunkLoader {
         REPEAT(p, ONE_AT_A_TIME ? 1 : OPERANDS) *at(staged.operands[p], row, column) = T(0.0f);
       }
     }
+    // Needed: other threads read the rows that were cleared.
     threadgroup_barrier(mem_flags::mem_threadgroup);
   }
 

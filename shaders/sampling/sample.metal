@@ -150,6 +150,7 @@ METAL_FUNC void load_gaps(thread float* gaps, device const T* logits, device con
     int bin = bin_of(gaps[i]);
     if (bin < BINS) add_to_bin(&words[0], bin, tally_of(gaps[i]));
   }
+  // Needed: the bins are read when complete, which atomics alone do not ensure.
   threadgroup_barrier(mem_flags::mem_threadgroup);
   for (int bin = int(tid); bin < BINS; bin += THREADS) {
     Tally tally = load_bin(&words[0], bin);
@@ -299,6 +300,7 @@ METAL_FUNC void load_gaps(thread float* gaps, device const T* logits, device con
           if (digits >> DIGIT_BITS != prefix) continue;
           add_to_bin(&words[0], int(digits % BINS), tally_of(gap_of(score, best, settings)));
         }
+        // Needed: the bins are read when complete, which atomics alone do not ensure.
         threadgroup_barrier(mem_flags::mem_threadgroup);
         Scan<THREADS> scan = scan_bins<THREADS>(&words[0], tallies, tid);
         Cut cut = find_cut<THREADS>(scan, base, goal, &shared_cut[0], tid);

@@ -12,6 +12,7 @@
     uint lane [[thread_index_in_simdgroup]]) {
   threadgroup SharedTile<T, 32, 32> staged;
   stage<LANES>(staged, Matrix<const T, true>{b, 32, 32, 32}, lane);
+  // Needed: each lane reads what others staged.
   await_staged();
   Tile<16, 32> values, sums = {};
   load(values, Matrix<const T, true>{a, 32, 16, 32}, lane);

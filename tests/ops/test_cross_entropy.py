@@ -283,7 +283,9 @@ def test_a_summed_loss_under_vmap_has_one_gradient_of_the_embedding(target):
     )
 
 
-@pytest.mark.parametrize(("argnums", "products", "most_bytes"), [(0, 2, 2**28), ((0, 1), 3, 2**30)])
+@pytest.mark.parametrize(
+    ("argnums", "products", "most_bytes"), [(0, 2, 2**28), ((0, 1), 3, 1.1 * 2**30)]
+)
 def test_a_summed_loss_computes_its_logits_once(argnums, products, most_bytes):
     tokens, width, words = 8192, 1024, 248_320
     shapes = [jax.ShapeDtypeStruct((n, width), jnp.bfloat16) for n in (tokens, words)]

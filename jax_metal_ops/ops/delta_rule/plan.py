@@ -42,12 +42,13 @@ class _ChunkSchedule:
     sweep: int
     # Threadgroups of these kernels that a core should have registers for, with 16-bit inputs.
     resident_prepares: int = 1
-    resident_gradients: int = 1
+    # With a scalar gate, and with one for each channel.
+    resident_gradients: tuple[int, int] = (1, 1)
 
 
 _SCHEDULES = TileTable(
     simdgroup=_ChunkSchedule(overlap=False, sweep=1),
-    nvidia=_ChunkSchedule(overlap=True, sweep=4, resident_prepares=3, resident_gradients=3),
+    nvidia=_ChunkSchedule(overlap=True, sweep=4, resident_prepares=3, resident_gradients=(3, 2)),
 )
 
 
@@ -216,13 +217,14 @@ class _Kernels:
         shader = self._shader(
             "gradients", VALUE_TILES=self.value_tiles, SWEEP=self.schedule.sweep, **self.gate_types
         )
+        resident = self.schedule.resident_gradients[self.per_channel]
         self.plan.launch(
             shader,
             "delta_rule_gradients",
             groups=self.all_heads * self.chunk_groups,
             threads=GROUP_CHUNKS * LANES,
             flops=self._flops((3 * self.value_tiles + 14) * self.key_tiles + 5 * self.value_tiles),
-            resident_groups=self.schedule.resident_gradients if self.q.dtype.itemsize == 2 else 1,
+            resident_groups=resident if self.q.dtype.itemsize == 2 else 1,
             q=self.q,
             k=self.k,
             g=self.g,

@@ -98,12 +98,12 @@ def case(
 def samples(dtype: DTypeLike) -> list[Case]:
     ids = [[-1] * 2 + [0] * 21 + [1] * 44 + [-1] * 3]
     return [
-        case(dtype, length=19, heads=1, key_width=8, value_width=8),
+        case(dtype, 1, 19, 2, 1, 8, 8),
         case(dtype, 1, 70, 2, 1, 20, 19, per_channel=True, segment_ids=ids, l2norm_qk=True),
         case(dtype, length=3, heads=1, key_width=8, value_width=8),
         case(dtype, 1, 5, 2, 1, 20, 19, per_channel=True, segment_ids=[ids[0][21:26]]),
         # So long that it is scanned in segments.
-        case(dtype, length=1030, heads=1, key_width=8, value_width=8, decay=0.002, max_beta=0.05),
+        case(dtype, length=1290, heads=1, key_width=8, value_width=8, decay=0.002, max_beta=0.05),
         # Only in float32 are keys so wide that a scan loads its operands one at a time.
         case(jnp.float32, 1, 19, 1, 1, 256, 8, per_channel=True),
     ]
