@@ -16,6 +16,9 @@ constexpr double kFewestInGraph = 16, kMostInGraph = 4096;
 // More scratch means long kernels, which hide a stream's costs and would wait for a graph's
 // updates.
 constexpr uint64_t kSteadyScratchBytes = 64 << 20;
+// But a stream queues only about this many launches. Past that it holds the host back, and then
+// runs dry while the host prepares the next call.
+constexpr double kStreamQueue = 1024;
 
 bool suits_a_graph(const Program& program) {
   double launches = 0;
@@ -25,7 +28,7 @@ bool suits_a_graph(const Program& program) {
     launches += runs;
   }
   return kFewestInGraph <= launches && launches <= kMostInGraph &&
-         program.scratch_size <= kSteadyScratchBytes;
+         (program.scratch_size <= kSteadyScratchBytes || launches > kStreamQueue);
 }
 
 // XLA's scratch may move from call to call, and then nearly every node of a graph must be updated.
@@ -57,11 +60,11 @@ class CudaExecutable : public Executable {
         suits_a_graph_(suits_a_graph(program)) {}
 
   void run(const Call& call) const override {
-    if (suits_a_graph_ && call.instances.size() == 1) {
-      char* steady = steady_.of(call.stream, driver_);
-      if (steady) return launch_graph({call, call.instances[0], steady});
-    }
-    char* scratch = program_.scratch_size ? call.allocate(program_.scratch_size) : nullptr;
+    bool as_graph = suits_a_graph_ && call.instances.size() == 1;
+    bool fits = program_.scratch_size <= kSteadyScratchBytes;
+    char* scratch = as_graph && fits ? steady_.of(call.stream, driver_) : nullptr;
+    if (!scratch && program_.scratch_size) scratch = call.allocate(program_.scratch_size);
+    if (as_graph) return launch_graph({call, call.instances[0], scratch});
     for (const auto& starts : call.instances) launch_each({call, starts, scratch});
   }
 

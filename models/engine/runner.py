@@ -21,14 +21,21 @@ from jax_metal_ops.runtime.pins import pinned, pinned_in_place
 Step = Callable[..., tuple[Cache, Any]]
 
 
-class Runner:
-    def __init__(self, model: HybridLM, rows: int, room: int) -> None:
+class FlatModel:
+    """A model's weights and compiled steps. Taking it apart is slow, so runners share one."""
+
+    def __init__(self, model: HybridLM) -> None:
         graph, state = nnx.split(model)
         self.weights, structure = jax.tree.flatten(state)
         self.implementation, self.vocab_size = implementation_in_use(), model.config.vocab_size
-        self._compiled = _compiler(graph, structure, self.implementation)
-        self._new_cache = _cache_maker(graph, structure)
-        self.cache = self._new_cache(self.weights, rows, room)
+        self.compiled, self.new_cache = _compiler(graph, structure, self.implementation)
+
+
+class Runner:
+    def __init__(self, model: FlatModel, rows: int, room: int) -> None:
+        self._model, self.weights = model, model.weights
+        self.implementation, self.vocab_size = model.implementation, model.vocab_size
+        self.cache = model.new_cache(self.weights, rows, room)
         # How much of each row's text `read` has put in the cache.
         self.held = np.zeros(rows, int)
         self._pins = contextlib.ExitStack()
@@ -45,7 +52,7 @@ class Runner:
         if not self._is_new and not self._is_cache_pinned:
             self._pins.enter_context(pinned_in_place(self.cache))
             self._is_cache_pinned = True
-        self.cache, results = self._compiled(step)(self.cache, self.weights, *arguments)
+        self.cache, results = self._model.compiled(step)(self.cache, self.weights, *arguments)
         self._is_new = False
         return results
 
@@ -79,7 +86,7 @@ class Runner:
 
     @functools.cached_property
     def _empty_state(self) -> Any:
-        return snapshots.take(self._new_cache(self.weights, 1, self.cache.max_length), 0)[1]
+        return snapshots.take(self._model.new_cache(self.weights, 1, self.cache.max_length), 0)[1]
 
 
 def write_cache(
@@ -90,17 +97,7 @@ def write_cache(
 
 
 @functools.lru_cache(maxsize=8)
-def _cache_maker(graph: Any, structure: Any) -> Callable[..., Cache]:
-    """One call, since making a hundred small arrays one by one takes as long as many tokens."""
-
-    def new_cache(weights: list[jax.Array], rows: int, room: int) -> Cache:
-        return nnx.merge(graph, structure.unflatten(weights)).init_cache(rows, room)
-
-    return jax.jit(new_cache, static_argnums=(1, 2))
-
-
-@functools.lru_cache(maxsize=8)
-def _compiler(graph: Any, structure: Any, implementation: str) -> Callable[[Step], Any]:
+def _compiler(graph: Any, structure: Any, implementation: str) -> tuple[Callable[..., Any], ...]:
     """Kept for each implementation, so that a second call with the same model compiles nothing."""
 
     @functools.cache
@@ -110,4 +107,9 @@ def _compiler(graph: Any, structure: Any, implementation: str) -> Callable[[Step
 
         return compile_step(on_model, donate_argnums=(0,))
 
-    return compiled
+    # One call, since making a hundred small arrays one by one takes as long as many tokens.
+    @functools.partial(jax.jit, static_argnums=(1, 2))
+    def new_cache(weights: list[jax.Array], rows: int, room: int) -> Cache:
+        return nnx.merge(graph, structure.unflatten(weights)).init_cache(rows, room)
+
+    return compiled, new_cache

@@ -5,12 +5,14 @@ A prompt is read in the front slots, which have one row, and then moves to the b
 runs alone stays in front or goes back there, since a step of one row is the fastest.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from jax_metal_ops.models.engine import snapshots
 from jax_metal_ops.models.engine.prefix_cache import Prefix, PrefixCache
 from jax_metal_ops.models.engine.request import Request
+from jax_metal_ops.models.engine.runner import FlatModel
 from jax_metal_ops.models.engine.slots import Slots, chunk_width
 from jax_metal_ops.models.engine.snapshots import BLOCK
 from jax_metal_ops.models.engine.strategies import Strategy
@@ -32,7 +34,7 @@ class Scheduler:
         chunk: int = PREFILL_TOKENS,
         prefixes: PrefixCache | None = None,
     ) -> None:
-        self._models, self._strategy, self.prefixes = models, strategy, prefixes
+        self._sources, self._strategy, self.prefixes = models, strategy, prefixes
         self._max_batch, self._room, self._chunk = max_batch, room, BLOCK if prefixes else chunk
         self._waiting: dict[Request, None] = {}
         # The requests that have a slot, and how many of their tokens `step` has reported.
@@ -41,6 +43,11 @@ class Scheduler:
         self._batch: Slots | None = None
         # The width of the chunks while the front is reading, and otherwise 0.
         self._width = 0
+
+    @functools.cached_property
+    def _models(self) -> list[FlatModel]:
+        """Made at the first step, for the implementation that is then in use."""
+        return list(map(FlatModel, self._sources))
 
     def __contains__(self, request: Request) -> bool:
         return request in self._waiting or request in self._admitted

@@ -8,9 +8,8 @@ import numpy as np
 
 from jax_metal_ops._sizes import ceil_div
 from jax_metal_ops.models.engine.request import Request
-from jax_metal_ops.models.engine.runner import Runner
+from jax_metal_ops.models.engine.runner import FlatModel, Runner
 from jax_metal_ops.models.engine.sampling import Sampler, SamplingParams
-from jax_metal_ops.models.model import HybridLM
 
 # Each width of a prefill's chunks is compiled, so there are few.
 _CHUNKS = (32, 128, 512)
@@ -31,7 +30,7 @@ class Round(NamedTuple):
 class Slots:
     """`models` are the target, and perhaps its draft. A row with no running request is ignored."""
 
-    def __init__(self, models: Sequence[HybridLM], rows: int, room: int) -> None:
+    def __init__(self, models: Sequence[FlatModel], rows: int, room: int) -> None:
         self.runners = [Runner(model, rows, room) for model in models]
         self.target = self.runners[0]
         self.requests: list[Request | None] = [None] * rows
