@@ -122,13 +122,12 @@ def test_scratch_is_bounded(device, is_causal):
     assert materialised_somewhere
 
 
-def test_a_stored_tuning_label_still_chooses_its_tiles():
-    """Tuning files name the passes and the tile sizes in their own words."""
+def test_a_tuning_label_chooses_its_tiles():
     label = (
-        "rows=32 simdgroups=4 step=32 columns=128 held=64 buffers=2 resident_groups=2 chains=1"
-        " swizzled=False"
+        "rows=32 simdgroups=4 bc=32 result_columns=128 register_columns=64 stages=2"
+        " resident_groups=2 accumulators=1 swizzled=False"
     )
-    tuned = (("attention-128 kept, 16-bit", label),)
+    tuned = (("attention-128 dq_from_ds, 16-bit", label),)
     default, chosen = (
         attention_tiles.choose_tiles(NVIDIA, "dq_from_ds", 128, 2, False, x) for x in ((), tuned)
     )
