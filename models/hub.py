@@ -33,7 +33,7 @@ def resolve_folder(
             raise ValueError(f"revision {revision!r} needs a hub id, but {name} is a folder")
         return folder.resolve()
     if folder.exists():
-        raise NotADirectoryError(f"{name} is a file: give a folder, which has a config beside it")
+        raise NotADirectoryError(f"{name} is a file: give a folder, such as the one that holds it")
     if not _HUB_ID.fullmatch(name):
         raise FileNotFoundError(f"{name} is neither a folder nor a hub id of the form owner/name")
     hub = require("huggingface_hub")

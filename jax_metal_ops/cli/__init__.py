@@ -3,14 +3,13 @@
 import argparse
 import contextlib
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from jax_metal_ops._version import VERSION
 from jax_metal_ops.cli._compiled import persistent_cache
-from jax_metal_ops.cli.usage import UsageError
+from jax_metal_ops.cli.usage import UsageError, discard_output
 
 COMMANDS = {
     "train": "train a byte-level hybrid language model on a text file",
@@ -73,14 +72,6 @@ def _parsed(argv: Sequence[str]) -> argparse.Namespace:
         raise UsageError(f"{error}{''.join(hints)}") from None
 
 
-def _drop_unwritten_output() -> None:
-    """Or Python would fail on it again as it exits."""
-    try:
-        sys.stdout.flush()
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     try:
@@ -97,7 +88,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"jax-metal-ops: {error}", file=sys.stderr)
         return 2
     except OSError as error:
-        _drop_unwritten_output()
+        try:
+            sys.stdout.flush()
+        except OSError:
+            discard_output(sys.stdout)
         if not isinstance(error, BrokenPipeError):
             print(f"jax-metal-ops: {error}", file=sys.stderr)
         return 2

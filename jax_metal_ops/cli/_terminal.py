@@ -1,10 +1,10 @@
 """Writing to a terminal, or to the pipe that stands for it."""
 
-import os
 import sys
 import unicodedata
 from typing import Any, TextIO
 
+from jax_metal_ops.cli.usage import discard_output
 from jax_metal_ops.models.training.processes import is_leader
 
 # Controls, formats (which include direction overrides), surrogates, and line separators.
@@ -48,6 +48,4 @@ class Log:
             self._stream.write(text)
             self._stream.flush()
         except BrokenPipeError:
-            # Python flushes the stream again as it exits.
-            with open(os.devnull, "w") as nowhere:
-                os.dup2(nowhere.fileno(), self._stream.fileno())
+            discard_output(self._stream)

@@ -2,7 +2,8 @@
 
 import argparse
 import contextlib
-from typing import Any
+import os
+from typing import Any, TextIO
 
 import jax
 import numpy as np
@@ -72,3 +73,9 @@ def inference_dtype(flag: str | None, implementation: str) -> str:
     """The `dtype` to load in, given the value of --dtype. On a CPU, 16 bits are mostly slower."""
     on_cpu = implementation == "xla" and jax.default_backend() == "cpu"
     return flag or ("float32" if on_cpu else "auto")
+
+
+def discard_output(stream: TextIO) -> None:
+    """For a stream that cannot be written, which Python would flush again as it exits."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())

@@ -131,8 +131,9 @@ class Jitted:
         return self._apply("lower", args, kwargs)
 
     def _apply(self, method: str, args: Any, kwargs: Any) -> Any:
-        jitted = self._of_objects if has_nnx_objects((args, kwargs)) else self._of_arrays
-        run, leaves = getattr(jitted, method), _leaves((args, kwargs))
+        leaves = _leaves((args, kwargs))
+        has_objects = any(map(is_nnx_object, leaves)) and has_nnx_objects((args, kwargs))
+        run = getattr(self._of_objects if has_objects else self._of_arrays, method)
         if all(is_array(leaf) or is_nnx_object(leaf) for leaf in leaves):
             return run(*args, **kwargs)
         # `jax.jit` traces numbers, and Equinox's `filter_jit` does not.

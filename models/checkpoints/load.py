@@ -47,8 +47,8 @@ from jax_metal_ops.nn.settings import Settings
 from jax_metal_ops.nn.weights import at_path, fake_quantized_kernels
 from jax_metal_ops.ops.packed.array import Packing
 
-# Gives a parameter's array or `PackedWeight`.
 _FEW_LAYERS = 64
+# Gives a parameter's array or `PackedWeight`.
 Read = Callable[[ParameterPath], Any]
 
 _HEAD_PARTS = _HEAD, *_ = "lm_head.weight", "lm_head.scales", "lm_head.biases"

@@ -208,6 +208,7 @@ def _table_records(text: str, name: str, keys: Keys) -> Iterator[tuple[str, Any]
         io.StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
     )
     header: list[str] = []
+    names: list[str] = []
     while True:
         location = f"{name}, line {skipped + rows.line_num + 1}"
         try:
@@ -216,8 +217,8 @@ def _table_records(text: str, name: str, keys: Keys) -> Iterator[tuple[str, Any]
             if row == ["```"] or not "".join(row).strip(" \t\x1a"):
                 continue
             # Files joined end to end each have a header, perhaps in another order.
-            if not header or _names(row) == _names(header):
-                header = row
+            if not header or _names(row) == names:
+                header, names = row, _names(row)
             else:
                 yield location, _table_record(header, row)
         except (csv.Error, ValueError) as error:

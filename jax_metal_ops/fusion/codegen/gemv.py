@@ -45,9 +45,25 @@ class _Tiling:
 
 
 _TILINGS = TileTable(
-    simdgroup=_Tiling((64, 32), (32, 16, 8), 32, 4, 3, tiled_rows=4, height=8, tiled_strips=(16,)),
+    simdgroup=_Tiling(
+        (64, 32),
+        (32, 16, 8),
+        sums=32,
+        loads=4,
+        resident=3,
+        tiled_rows=4,
+        height=8,
+        tiled_strips=(16,),
+    ),
     nvidia=_Tiling(
-        (64, 32, 16), (32, 16, 8), 64, 16, 2, tiled_rows=3, height=16, tiled_strips=(32, 16)
+        (64, 32, 16),
+        (32, 16, 8),
+        sums=64,
+        loads=16,
+        resident=2,
+        tiled_rows=3,
+        height=16,
+        tiled_strips=(32, 16),
     ),
 )
 

@@ -12,8 +12,6 @@ from jax_metal_ops.runtime.op import Gradients
 from jax_metal_ops.runtime.plan import Buffer, Plan
 from jax_metal_ops.runtime.shader import Shader
 
-MAX_TAPS = 16
-# Rows and channels are counted in 32 bits.
 _THREADS = 128
 _TIME_TILE = 32
 # How many weights a lane may hold. Its windows and sums grow in proportion.
